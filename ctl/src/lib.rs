@@ -1,0 +1,1 @@
+//! Paths, typed values and config strings.

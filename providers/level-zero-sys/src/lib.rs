@@ -1,0 +1,1 @@
+//! Raw Level Zero declarations, loaded at run time.
