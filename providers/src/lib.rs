@@ -3,6 +3,8 @@
 mod address;
 mod error;
 mod handle;
+pub mod host;
+pub mod os;
 mod provider;
 mod stream;
 

@@ -1,0 +1,5 @@
+//! Memory that needs no GPU driver.
+
+mod os_memory;
+
+pub use os_memory::OsMemory;

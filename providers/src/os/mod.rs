@@ -1,0 +1,36 @@
+//! Every call that usmpool makes to the operating system. A port replaces this module.
+
+mod memory;
+
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::time::{ClockId, clock_gettime};
+
+pub use memory::{Protection, Source, map, page_size, physical_memory, purge, unmap};
+
+use crate::{Error, ErrorKind};
+
+/// Monotonic time, good to a few milliseconds. Reading it does not enter the kernel.
+#[inline]
+pub fn coarse_now() -> Duration {
+    let now = clock_gettime(ClockId::MonotonicCoarse);
+    Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
+}
+
+/// The id of this process. It changes in the child of a `fork`.
+pub fn process_id() -> u32 {
+    std::process::id()
+}
+
+/// The error of a system call that failed while `doing` something. Its native code is the `errno`.
+#[cold]
+fn failed(call: &'static str, errno: Errno, doing: impl std::fmt::Display) -> Error {
+    let kind = match errno {
+        Errno::NOMEM | Errno::NOSPC | Errno::DQUOT => ErrorKind::OutOfHostMemory,
+        Errno::NOSYS | Errno::OPNOTSUPP => ErrorKind::Unsupported,
+        _ => ErrorKind::Driver,
+    };
+    Error::new(kind, format_args!("{doing} failed: {errno}"))
+        .with_native(call, errno.raw_os_error().into())
+}
