@@ -1,4 +1,6 @@
 //! A memory-pool allocator for GPU runtimes.
 
+pub mod ctl;
+
 pub use usmpool_pools::*;
 pub use usmpool_providers::*;
