@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# Sourced by every script: where things are, and how a step says that it was skipped.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+USMPOOL_DRIVERS=$(realpath -m "${USMPOOL_DRIVERS:-$ROOT/target/drivers}")
+export ROOT USMPOOL_DRIVERS
+
+# The exit status of a step that could not run, as in Automake and Meson.
+readonly SKIPPED=77
+
+skip() {
+    echo "skipped: $*" >&2
+    exit "$SKIPPED"
+}
+
+fail() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+# have PACKAGE: whether scripts/fetch-drivers has unpacked it.
+have() {
+    [[ -f $USMPOOL_DRIVERS/$1/.fetched ]]
+}
+
+# need PACKAGE...: skips the calling step unless all of them are unpacked.
+need() {
+    local package
+    for package; do
+        have "$package" || skip "$package is not in $USMPOOL_DRIVERS (scripts/fetch-drivers $package)"
+    done
+}
+
+# run_steps SCRIPT...: runs each one from the repository's root, and ends with a table of results.
+run_steps() {
+    local step status started passed=0 failed=0 skipped=0 results=()
+    cd "$ROOT" || return
+    for step; do
+        printf '\n==== %s\n' "${step##*/}"
+        status=0 started=$SECONDS
+        "$step" || status=$?
+        case $status in
+        0) status=ok passed=$((passed + 1)) ;;
+        "$SKIPPED") status=SKIPPED skipped=$((skipped + 1)) ;;
+        *) status=FAILED failed=$((failed + 1)) ;;
+        esac
+        results+=("$(printf '%-8s %4d s  %s' "$status" $((SECONDS - started)) "${step##*/}")")
+    done
+    printf '%s\n' '' "${results[@]}"
+    echo "steps: $passed passed, $failed failed, $skipped skipped"
+    ((failed == 0))
+}
