@@ -165,16 +165,17 @@ pub(crate) fn same_word(left: &str, right: &str) -> bool {
 /// Bytes from a size as people type it: `65536`, `64K`, `64 KiB`, `1.5GiB`, in either case. Every
 /// unit is a power of 1024, so `1KB` is `1KiB`.
 pub fn parse_size(text: &str) -> Option<u64> {
-    let text: String = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    let text = text.trim();
+    let unit = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.' || c == '_');
+    let (number, unit) = (&text[..text.len() - unit.len()], unit.trim_start());
     // "1.024" is either a fraction of a byte or a thousands separator.
-    let unitless = text.trim_end_matches(['b', 'B', ' ']);
-    if unitless.contains('.') && unitless.chars().all(|c| c == '.' || c.is_ascii_digit()) {
+    let doubtful = number.contains('.') && matches!(unit, "" | "b" | "B");
+    let plain_unit = unit.bytes().all(|byte| byte.is_ascii_alphabetic());
+    if doubtful || !plain_unit || !number.contains(|c: char| c.is_ascii_digit()) {
         return None;
     }
-    parse_size::Config::new()
-        .with_binary()
-        .parse_size(text)
-        .ok()
+    let sizes = parse_size::Config::new().with_binary();
+    sizes.parse_size(format!("0{number}{unit}")).ok()
 }
 
 /// Shows a number of bytes for people: `512 B`, `64 KiB`, `1.50 GiB`.
