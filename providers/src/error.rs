@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use usmpool_ctl::Bytes;
+
 /// The result of every fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -184,8 +186,36 @@ impl fmt::Display for Details {
             write!(f, " ({call} returned {code})")?;
         }
         if let Some(shortage) = &self.shortage {
-            write!(f, ": {shortage:?}")?;
+            write!(f, ": {shortage}")?;
         }
         Ok(())
+    }
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "asked for {}", Bytes(self.requested))?;
+        if let Some(limit) = self.limit {
+            write!(f, " under a limit of {}", Bytes(limit))?;
+        }
+        let [live, cached, pending, largest] =
+            [self.live, self.cached, self.pending, self.largest_free].map(Bytes);
+        write!(
+            f,
+            ", with {live} live, {cached} cached (largest free block {largest}) \
+             and {pending} pending. Cause: {}",
+            self.cause
+        )
+    }
+}
+
+impl fmt::Display for Shortage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Limit => "the hard limit",
+            Self::Budget => "the device's budget is used up",
+            Self::Fragmentation => "fragmentation; enough is free, but not in one piece",
+            Self::Driver => "the driver refused",
+        })
     }
 }

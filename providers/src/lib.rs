@@ -1,17 +1,22 @@
 //! Where usmpool's memory comes from: the [`Provider`] trait, its back ends, accounting and budgets.
 
 mod address;
+mod budget;
 mod error;
 mod handle;
 pub mod host;
 pub mod os;
 mod provider;
+pub mod sim;
 mod stream;
+mod unwind;
 
 pub use address::Address;
+pub use budget::{Effort, Reclaim, Registration};
 pub use error::{Error, ErrorKind, Fault, NativeError, OutOfMemory, Result, Shortage};
-pub use handle::{Effort, ProviderHandle, Reclaim, Registration};
+pub use handle::{BudgetStats, PressureHook, ProviderBuilder, ProviderHandle, ProviderStats};
 pub use provider::{
     Chunk, Device, DeviceKey, FreePolicy, Ipc, MemoryKind, Provider, ProviderInfo, VirtualMemory,
 };
 pub use stream::{Event, EventHandle, Stream, StreamHandle, StreamInfo};
+pub use unwind::catch_panic;

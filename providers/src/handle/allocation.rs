@@ -1,0 +1,319 @@
+//! Checked, aligned allocations, and their frees.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use usmpool_ctl::Bytes;
+
+use super::accounts::Charge;
+use super::{ProviderHandle, Shared};
+use crate::unwind::lock;
+use crate::{Address, Error, ErrorKind, FreePolicy, Result};
+
+/// No machine has more, and the sum of a size, an alignment and a page stays far from overflow.
+const LARGEST_EVER: u64 = 1 << 60;
+
+/// The driver's side of allocations that their owners know differently, or no longer know.
+pub(super) struct Padding {
+    /// The largest alignment that the driver has not been seen to ignore.
+    trusted: AtomicU64,
+    /// Whether `padded` has entries, so that most frees skip its lock.
+    any: AtomicBool,
+    /// The driver's address and size, by the aligned address.
+    padded: Mutex<BTreeMap<Address, (Address, u64)>>,
+    /// Memory whose free failed, and which nobody else will free.
+    abandoned: Mutex<Vec<(Address, u64)>>,
+}
+
+impl Padding {
+    pub fn new(max_alignment: u64) -> Self {
+        Self {
+            trusted: max_alignment.into(),
+            any: false.into(),
+            padded: Mutex::default(),
+            abandoned: Mutex::default(),
+        }
+    }
+
+    fn insert(&self, aligned: Address, whole: (Address, u64)) {
+        let mut padded = lock(&self.padded);
+        padded.insert(aligned, whole);
+        self.any.store(true, Relaxed);
+    }
+
+    fn get(&self, aligned: Address) -> Option<(Address, u64)> {
+        lock(&self.padded).get(&aligned).copied()
+    }
+
+    #[inline]
+    fn take(&self, aligned: Address) -> Option<(Address, u64)> {
+        if !self.any.load(Relaxed) {
+            return None;
+        }
+        let mut padded = lock(&self.padded);
+        let whole = padded.remove(&aligned);
+        self.any.store(!padded.is_empty(), Relaxed);
+        whole
+    }
+}
+
+impl ProviderHandle {
+    /// The largest single request that could ever succeed, given relaxed limits and capacity.
+    #[inline]
+    pub fn largest_request(&self) -> u64 {
+        self.0.largest_request()
+    }
+
+    /// Refuses what can never succeed: size 0, a bad alignment (0 is the default), too large.
+    /// Calls no driver.
+    #[inline]
+    pub fn check(&self, size: u64, align: u64) -> Result<()> {
+        let largest = self.largest_request();
+        let power_of_two = align & align.wrapping_sub(1) == 0;
+        if size.wrapping_sub(1) < largest && power_of_two && align <= largest {
+            return Ok(());
+        }
+        self.check_closely(size, align)
+    }
+
+    #[cold]
+    fn check_closely(&self, size: u64, align: u64) -> Result<()> {
+        let info = self.info();
+        let (largest, driver) = (self.largest_request(), &info.driver);
+        let exists = info.total_memory.min(LARGEST_EVER);
+        let (kind, message) = if align != 0 && !align.is_power_of_two() {
+            let message = format!("alignment {align} is not a power of two");
+            (ErrorKind::InvalidAlignment, message)
+        } else if size == 0 {
+            let message = "the size must be at least 1 byte".to_owned();
+            (ErrorKind::InvalidArgument, message)
+        } else if size > exists {
+            let (size, exists) = (Bytes(size), Bytes(exists));
+            let message = format!("{size} is too large: {driver} has {exists} in all");
+            (ErrorKind::TooLarge, message)
+        } else if size > largest {
+            let (size, largest) = (Bytes(size), Bytes(largest));
+            let message = format!(
+                "{size} is too large: {driver} allows {largest} in one allocation, \
+                 unless the provider's relaxed_limits is on"
+            );
+            (ErrorKind::TooLarge, message)
+        } else if align <= info.page_size {
+            // A buffer smaller than a page may still start on one.
+            return Ok(());
+        } else {
+            return Err(self.too_large_to_align(size, align));
+        };
+        Err(Error::new(kind, message))
+    }
+
+    fn too_large_to_align(&self, size: u64, align: u64) -> Error {
+        let (size, align, largest) = (Bytes(size), Bytes(align), Bytes(self.largest_request()));
+        let driver = &self.info().driver;
+        let message = format!(
+            "{size} aligned to {align} is too large: {driver} allows {largest} in one allocation"
+        );
+        Error::new(ErrorKind::TooLarge, message)
+    }
+
+    /// For pools: one attempt, no reclaim. A refusal carries its [`OutOfMemory`](crate::OutOfMemory).
+    #[inline]
+    pub fn try_allocate(&self, size: u64, align: u64) -> Result<Address> {
+        self.check(size, align)?;
+        let shared = &*self.0;
+        let align = if align == 0 {
+            shared.info.min_block
+        } else {
+            align
+        };
+        let trusted = shared.padding.trusted.load(Relaxed);
+        // With no room for padding, the driver's own choice may still be aligned.
+        if align <= trusted || size + align > self.largest_request() {
+            let asked = align.min(shared.info.max_alignment);
+            let address = shared.take(Charge::exactly(size), asked)?;
+            if address.is_aligned(align) {
+                return Ok(address);
+            }
+            shared.padding.trusted.fetch_min(align / 2, Relaxed);
+            // SAFETY: just allocated, and never handed out.
+            unsafe { shared.abandon(address, size, shared.policy_when_finished()) };
+        }
+        self.allocate_padded(size, align)
+    }
+
+    #[cold]
+    fn allocate_padded(&self, size: u64, align: u64) -> Result<Address> {
+        let shared = &*self.0;
+        let charge = Charge {
+            requested: size,
+            padded: size + align,
+        };
+        if charge.padded > self.largest_request() {
+            return Err(self.too_large_to_align(size, align));
+        }
+        let trusted = shared.padding.trusted.load(Relaxed).max(1);
+        let base = shared.take(charge, trusted.min(shared.info.min_block))?;
+        let aligned = base.offset(base.get().wrapping_neg() & (align - 1));
+        shared.padding.insert(aligned, (base, charge.padded));
+        Ok(aligned)
+    }
+
+    /// The driver's own address and size for an allocation, which differ if it was padded.
+    pub fn driver_allocation(&self, address: Address, size: u64) -> (Address, u64) {
+        self.0.padding.get(address).unwrap_or((address, size))
+    }
+
+    /// Frees under the current policy. After an error the memory is still allocated and charged.
+    ///
+    /// # Safety
+    ///
+    /// `address` and `size` are those of one live allocation, which the host no longer uses.
+    #[inline]
+    pub unsafe fn free(&self, address: Address, size: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.free(address, size, self.free_policy()) }
+    }
+
+    /// Frees memory whose events have completed, without the policy's wait.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), and the device has finished with the memory.
+    pub unsafe fn free_finished(&self, address: Address, size: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.free(address, size, self.0.policy_when_finished()) }
+    }
+
+    /// Frees for an owner that can't try again, such as a pool being destroyed. If the driver
+    /// fails, the provider tries again at each [`release`](Self::release), and when it is dropped.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    pub unsafe fn abandon(&self, address: Address, size: u64) {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.abandon(address, size, self.free_policy()) }
+    }
+
+    /// Lets the live allocation at `address` be freed as two, the first of `first` bytes.
+    pub fn split(&self, address: Address, size: u64, first: u64) -> Result<()> {
+        if first == 0 || first >= size {
+            let message = format!("{size} bytes can't be split after {first}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        self.refuse_padded(address)?;
+        self.0.backend.call(|b| b.split(address, size, first))?;
+        self.0.recharge([size, 0], [first, size - first]);
+        Ok(())
+    }
+
+    /// Lets two adjacent live allocations, of `size` bytes together, be freed as one.
+    pub fn merge(&self, low: Address, high: Address, size: u64) -> Result<()> {
+        let first = high.get().saturating_sub(low.get());
+        if first == 0 || first >= size {
+            let message = format!("{high} is not inside the {size} bytes from {low}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        self.refuse_padded(low)?;
+        self.refuse_padded(high)?;
+        self.0.backend.call(|b| b.merge(low, high, size))?;
+        self.0.recharge([first, size - first], [size, 0]);
+        Ok(())
+    }
+
+    fn refuse_padded(&self, address: Address) -> Result<()> {
+        let feature = "splitting or merging an allocation that was padded for alignment";
+        match self.0.padding.get(address) {
+            Some(_) => Err(Error::unsupported(feature, &self.info().driver)),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives up the pages of a range, at once if `force`, and keeps its addresses.
+    ///
+    /// # Safety
+    ///
+    /// The range is within a live allocation, and its contents are no longer needed.
+    pub unsafe fn purge(&self, address: Address, size: u64, force: bool) -> Result<()> {
+        // SAFETY: the caller's promise.
+        (self.0.backend).call(|backend| unsafe { backend.purge(address, size, force) })
+    }
+}
+
+impl Shared {
+    #[inline]
+    pub(super) fn largest_request(&self) -> u64 {
+        let exists = self.info.total_memory.min(LARGEST_EVER);
+        match self.relaxed.load(Relaxed) {
+            true => exists,
+            false => exists.min(self.info.max_allocation),
+        }
+    }
+
+    #[inline]
+    fn take(&self, charge: Charge, align: u64) -> Result<Address> {
+        self.charged(charge, || {
+            self.backend.call(|b| b.allocate(charge.padded, align))
+        })
+    }
+
+    fn policy_when_finished(&self) -> FreePolicy {
+        match self.backend.ask(|b| b.supports(FreePolicy::Immediate)) {
+            Some(true) => FreePolicy::Immediate,
+            _ => self.free_policy(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`ProviderHandle::free`], and `policy` is enough for the device's use of the memory.
+    #[inline]
+    unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
+        // Taken out first: the driver may hand the address out again at once.
+        let whole = self.padding.take(address);
+        let (base, padded) = whole.unwrap_or((address, size));
+        self.accounts.driver_calls.fetch_add(1, Relaxed);
+        // SAFETY: this is what the driver returned for the caller's live allocation.
+        let freed = (self.backend).call(|backend| unsafe { backend.free(base, padded, policy) });
+        let charge = Charge {
+            requested: size,
+            padded,
+        };
+        match &freed {
+            Ok(()) if policy == FreePolicy::Deferred => self.defer(charge),
+            Ok(()) => self.discharge(charge),
+            Err(error) => {
+                if let Some(whole) = whole {
+                    self.padding.insert(address, whole);
+                }
+                self.note_failed_free(size, error);
+            }
+        }
+        freed
+    }
+
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    unsafe fn abandon(&self, address: Address, size: u64, policy: FreePolicy) {
+        // SAFETY: the caller's promise.
+        if unsafe { self.free(address, size, policy) }.is_err() {
+            lock(&self.padding.abandoned).push((address, size));
+        }
+    }
+
+    /// Returns the bytes freed.
+    pub(super) fn retry_abandoned(&self) -> u64 {
+        let mut waiting = std::mem::take(&mut *lock(&self.padding.abandoned));
+        let mut freed = 0;
+        waiting.retain(|&(address, size)| {
+            // SAFETY: the owner gave it up, and its free failed, so it is still allocated.
+            let failed = unsafe { self.free(address, size, self.free_policy()) }.is_err();
+            freed += if failed { 0 } else { size };
+            failed
+        });
+        lock(&self.padding.abandoned).append(&mut waiting);
+        freed
+    }
+}

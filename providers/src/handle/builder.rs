@@ -1,0 +1,136 @@
+//! A provider's settings before it exists.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, Weak};
+
+use usmpool_ctl::{Defaults, PROVIDER};
+
+use super::accounts::Accounts;
+use super::allocation::Padding;
+use super::{Backend, NO_LIMIT, PressureHook, ProviderHandle, Shared};
+use crate::budget::{Budget, PoolList};
+use crate::{Error, ErrorKind, FreePolicy, Provider, ProviderInfo, Result};
+
+/// Settings for a [`ProviderHandle`]. All but the name can also be changed later.
+#[must_use]
+pub struct ProviderBuilder {
+    backend: Backend,
+    name: Option<String>,
+    limit: Option<u64>,
+    policy: FreePolicy,
+    relaxed: bool,
+    headroom: Option<u64>,
+    hook: Option<PressureHook>,
+    config: String,
+}
+
+impl ProviderBuilder {
+    /// Default settings for a back end whose type is known only at run time.
+    pub fn new(provider: Box<dyn Provider>) -> Self {
+        Self {
+            backend: Backend(ManuallyDrop::new(provider)),
+            name: None,
+            limit: None,
+            policy: FreePolicy::default(),
+            relaxed: false,
+            headroom: None,
+            hook: None,
+            config: String::new(),
+        }
+    }
+
+    /// Its name in ctl and in messages. The default is the back end's.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
+        self
+    }
+
+    /// A hard limit on allocated bytes.
+    pub fn limit(mut self, bytes: u64) -> Self {
+        self.limit = Some(bytes);
+        self
+    }
+
+    /// What a free that reaches the driver does about running work. The default is to block.
+    pub fn free_policy(mut self, policy: FreePolicy) -> Self {
+        self.policy = policy;
+        self
+    }
+
+    /// Whether requests above the driver's largest allocation go through. Off by default.
+    pub fn relaxed_limits(mut self, relaxed: bool) -> Self {
+        self.relaxed = relaxed;
+        self
+    }
+
+    /// The bytes left to the driver, for every provider of this device. The default is 1/32 of the
+    /// device, up to 384 MiB.
+    pub fn headroom(mut self, bytes: u64) -> Self {
+        self.headroom = Some(bytes);
+        self
+    }
+
+    /// See [`ProviderHandle::set_pressure_hook`].
+    pub fn pressure_hook(mut self, hook: impl Fn(u64) -> bool + Send + Sync + 'static) -> Self {
+        self.hook = Some(Arc::new(hook));
+        self
+    }
+
+    /// Settings by their ctl paths, as in `limit=1G; free_policy=deferred`. They win over
+    /// `USMPOOL_CONF`, which wins over the other methods.
+    pub fn config(mut self, config: impl Into<String>) -> Self {
+        self.config = config.into();
+        self
+    }
+
+    /// Makes the handle. It fails if the driver lacks the free policy.
+    pub fn build(self) -> Result<ProviderHandle> {
+        let info = self.backend.call(|backend| Ok(backend.info().clone()))?;
+        check_info(&info)?;
+        let name = self.name.unwrap_or_else(|| info.backend.to_owned());
+        let defaults = Defaults::of(PROVIDER, info.backend, &name)?.with(&self.config)?;
+        let id = usmpool_ctl::next_id();
+        let budget = info.device.as_ref().map(Budget::of);
+        // A driver that reports free memory has counted its own rounding, which it knows best.
+        let blind = budget.is_some() && self.backend.ask(|b| b.free_memory()).flatten().is_none();
+        let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
+            _listed: usmpool_ctl::register(PROVIDER, info.backend, &name, id, this.clone()),
+            backend: self.backend,
+            name,
+            id,
+            limit: self.limit.unwrap_or(NO_LIMIT).into(),
+            policy: (self.policy as u8).into(),
+            relaxed: self.relaxed.into(),
+            budget,
+            accounts: Accounts::new(if blind { info.page_size } else { 1 }),
+            padding: Padding::new(info.max_alignment),
+            pools: PoolList::default(),
+            hook: Mutex::new(self.hook),
+            info,
+        });
+        if let Some(bytes) = self.headroom {
+            shared.set_headroom(bytes);
+        }
+        defaults.finish(&*shared)?;
+        shared.set_free_policy(shared.free_policy())?;
+        if let Some(budget) = &shared.budget {
+            budget.join(&shared);
+        }
+        Ok(ProviderHandle(shared))
+    }
+}
+
+fn check_info(info: &ProviderInfo) -> Result<()> {
+    for (field, value) in [
+        ("min_block", info.min_block),
+        ("page_size", info.page_size),
+        ("max_alignment", info.max_alignment),
+    ] {
+        if !value.is_power_of_two() {
+            let backend = info.backend;
+            let message = format!("{field} of {backend} is {value}, not a power of two");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Made-up addresses, which no two simulated devices of a process share.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::{LazyLock, Mutex};
+
+use super::Span;
+use crate::unwind::lock;
+
+/// They begin `0xffff` like Level Zero's, but lie below those that the real driver hands out.
+const ALL: Span = 0xffff_0001_0000_0000..0xffff_8000_0000_0000;
+const SEGMENT: u64 = 16 << 30;
+const QUARANTINE: usize = 64;
+
+static UNCLAIMED: LazyLock<Mutex<Gaps>> = LazyLock::new(|| {
+    let mut gaps = Gaps::default();
+    gaps.give(ALL);
+    Mutex::new(gaps)
+});
+
+/// Free ranges, none adjacent to another.
+#[derive(Default)]
+struct Gaps {
+    end_by_start: BTreeMap<u64, u64>,
+    by_length: BTreeSet<(u64, u64)>,
+}
+
+impl Gaps {
+    fn take(&mut self, size: u64, align: u64) -> Option<Span> {
+        let fit = |least: u64| {
+            let &(length, start) = self.by_length.range((least, 0)..).next()?;
+            let aligned = start.checked_next_multiple_of(align)?;
+            (aligned - start <= length - size).then_some((start, aligned))
+        };
+        let (start, aligned) = fit(size).or_else(|| fit(size.checked_add(align)?))?;
+        let end = self.remove(start)?;
+        self.insert(start..aligned);
+        self.insert(aligned + size..end);
+        Some(aligned..aligned + size)
+    }
+
+    fn give(&mut self, mut span: Span) {
+        let before = self.end_by_start.range(..span.start).next_back();
+        if let Some((&start, _)) = before.filter(|&(_, &end)| end == span.start) {
+            self.remove(start);
+            span.start = start;
+        }
+        span.end = self.remove(span.end).unwrap_or(span.end);
+        self.insert(span);
+    }
+
+    fn insert(&mut self, span: Span) {
+        if !span.is_empty() {
+            self.end_by_start.insert(span.start, span.end);
+            self.by_length.insert((span.end - span.start, span.start));
+        }
+    }
+
+    fn remove(&mut self, start: u64) -> Option<u64> {
+        let end = self.end_by_start.remove(&start)?;
+        self.by_length.remove(&(end - start, start));
+        Some(end)
+    }
+}
+
+/// One device's addresses. It claims them as it needs them, and keeps them until it is dropped.
+#[derive(Default)]
+pub(super) struct Space {
+    claimed: Vec<Span>,
+    free: Gaps,
+    resting: VecDeque<Span>,
+}
+
+impl Space {
+    pub fn take(&mut self, size: u64, align: u64) -> Option<Span> {
+        self.free.take(size, align).or_else(|| {
+            let length = size.checked_add(align)?.checked_next_multiple_of(SEGMENT)?;
+            let segment = lock(&UNCLAIMED).take(length, SEGMENT)?;
+            self.claimed.push(segment.clone());
+            self.free.give(segment);
+            self.free.take(size, align)
+        })
+    }
+
+    pub fn give(&mut self, span: Span, at_once: bool) {
+        // Huge ranges would use up the addresses while they rested.
+        if at_once || span.end - span.start > SEGMENT {
+            return self.free.give(span);
+        }
+        self.resting.push_back(span);
+        if self.resting.len() > QUARANTINE
+            && let Some(rested) = self.resting.pop_front()
+        {
+            self.free.give(rested);
+        }
+    }
+}
+
+impl Drop for Space {
+    fn drop(&mut self) {
+        let mut unclaimed = lock(&UNCLAIMED);
+        self.claimed.drain(..).for_each(|span| unclaimed.give(span));
+    }
+}
