@@ -2,9 +2,15 @@
 
 mod address;
 mod budget;
+#[cfg(feature = "cuda")]
+pub mod cuda;
+#[cfg(any(feature = "cuda", feature = "opencl"))]
+mod deferred;
 mod error;
 mod handle;
 pub mod host;
+#[cfg(feature = "opencl")]
+pub mod opencl;
 pub mod os;
 mod provider;
 pub mod sim;

@@ -1,0 +1,221 @@
+//! The provider: plain allocations of each kind, and the free policies.
+
+use std::ptr;
+use std::sync::Arc;
+
+use super::CudaContext;
+use super::driver::{ERROR_PEER_ACCESS_ALREADY_ENABLED, Handle, call, has_code, ok_if_gone};
+use super::event::EventSource;
+use super::ipc::CudaIpc;
+use super::virtual_memory::CudaVirtualMemory;
+use crate::deferred::DeferredFrees;
+use crate::{
+    Address, Device, DeviceKey, Error, ErrorKind, FreePolicy, Ipc, MemoryKind, Provider,
+    ProviderInfo, Result, VirtualMemory, os,
+};
+
+const ATTACH_GLOBAL: u32 = 1;
+
+/// The driver packs small allocations this far apart, and takes no alignment.
+const ALIGNMENT: u64 = 512;
+/// It rounds large ones up to this.
+const PAGE_SIZE: u64 = 2 << 20;
+
+/// CUDA memory: [`Device`](MemoryKind::Device), pinned [`Host`](MemoryKind::Host), or managed
+/// ([`Shared`](MemoryKind::Shared)).
+pub struct CudaProvider {
+    context: CudaContext,
+    info: ProviderInfo,
+    flags: u32,
+    virtual_memory: Option<CudaVirtualMemory>,
+    ipc: Option<CudaIpc>,
+    events: Arc<EventSource>,
+    deferred: DeferredFrees,
+}
+
+impl CudaProvider {
+    /// Memory of `kind` in the primary context of the first device.
+    pub fn discover(kind: MemoryKind) -> Result<Self> {
+        Self::new(&CudaContext::primary(0)?, kind)
+    }
+
+    /// Memory of `kind` in `context`.
+    pub fn new(context: &CudaContext, kind: MemoryKind) -> Result<Self> {
+        let device = context.device();
+        if kind == MemoryKind::Shared && !device.managed_memory {
+            return Err(Error::unsupported(
+                "managed memory",
+                format_args!("{} on {}", device.driver, device.name),
+            ));
+        }
+        let on_device = kind == MemoryKind::Device;
+        let virtual_memory = if on_device {
+            CudaVirtualMemory::new(context)?
+        } else {
+            None
+        };
+        Ok(Self {
+            context: context.clone(),
+            info: describe(context, kind, virtual_memory.is_some()),
+            flags: 0,
+            virtual_memory,
+            ipc: on_device.then(|| CudaIpc(context.clone())),
+            events: EventSource::new(context),
+            deferred: DeferredFrees::default(),
+        })
+    }
+
+    /// Sets the flags for `cuMemHostAlloc` or `cuMemAllocManaged`, which the driver checks at each
+    /// allocation. For managed memory 0 means `CU_MEM_ATTACH_GLOBAL`. Device memory has none.
+    #[must_use]
+    pub fn with_flags(mut self, flags: u32) -> Self {
+        self.flags = flags;
+        self
+    }
+
+    /// The provider's context.
+    pub fn context(&self) -> &CudaContext {
+        &self.context
+    }
+
+    /// Lets kernels in `peer` use this provider's device memory: live, cached and still to come,
+    /// chunks of virtual memory included. Other kinds of memory need no such call.
+    pub fn enable_peer_access(&self, peer: &CudaContext) -> Result<()> {
+        if self.info.kind != MemoryKind::Device || peer.as_raw() == self.context.as_raw() {
+            return Ok(());
+        }
+        let owner = Handle(self.context.as_raw());
+        // SAFETY: `owner` is a context.
+        match peer.run(|driver| unsafe { call!(driver, cuCtxEnablePeerAccess(owner, 0)) }) {
+            Err(error) if !has_code(&error, ERROR_PEER_ACCESS_ALREADY_ENABLED) => {
+                return Err(error);
+            }
+            _ => {}
+        }
+        // That covers plain allocations only.
+        let chunks = self.virtual_memory.as_ref();
+        chunks.map_or(Ok(()), |chunks| chunks.add_peer(peer))
+    }
+
+    /// # Safety
+    ///
+    /// `address` is a live allocation of this provider.
+    unsafe fn release(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller vouches for the address.
+        ok_if_gone(self.context.run(|driver| unsafe {
+            match self.info.kind {
+                MemoryKind::Host => call!(driver, cuMemFreeHost(address.as_ptr())),
+                _ => call!(driver, cuMemFree_v2(address.get())),
+            }
+        }))
+    }
+}
+
+fn describe(context: &CudaContext, kind: MemoryKind, has_virtual_memory: bool) -> ProviderInfo {
+    let device = context.device();
+    let migrates_by_page = device.concurrent_managed_access;
+    let (charged, total_memory) = match kind {
+        _ if device.integrated => (true, device.memory),
+        MemoryKind::Host => (false, os::physical_memory()),
+        MemoryKind::Shared if migrates_by_page => (false, device.memory + os::physical_memory()),
+        MemoryKind::Device | MemoryKind::Shared => (true, device.memory),
+    };
+    let moves_whole = kind == MemoryKind::Shared && !migrates_by_page;
+    ProviderInfo {
+        driver: device.driver.clone(),
+        // Without concurrent access, touching managed memory faults while any kernel runs.
+        host_accessible: kind != MemoryKind::Device && !moves_whole,
+        min_block: ALIGNMENT,
+        page_size: PAGE_SIZE,
+        max_allocation: total_memory,
+        total_memory,
+        max_alignment: ALIGNMENT,
+        device: charged.then(|| Device {
+            key: DeviceKey(device.uuid),
+            name: device.name.clone(),
+            capacity: device.memory,
+        }),
+        whole_allocations: moves_whole,
+        free_synchronizes: true,
+        prefers_virtual: has_virtual_memory,
+        ..ProviderInfo::new("cuda", kind)
+    }
+}
+
+pub(super) fn non_null(address: u64) -> Result<Address> {
+    Address::new(address)
+        .ok_or_else(|| Error::new(ErrorKind::Driver, "CUDA reported success and returned null"))
+}
+
+// SAFETY: allocations are the driver's, and `info` never changes.
+unsafe impl Provider for CudaProvider {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn allocate(&self, size: u64, _align: u64) -> Result<Address> {
+        self.deferred_bytes(false);
+        let (size, flags) = (size as usize, self.flags);
+        let (mut address, mut pointer) = (0, ptr::null_mut());
+        // SAFETY: both results are writable, and the driver checks sizes and flags.
+        self.context.run(|driver| unsafe {
+            match self.info.kind {
+                MemoryKind::Device => call!(driver, cuMemAlloc_v2(&mut address, size)),
+                MemoryKind::Shared => {
+                    let attach = if flags == 0 { ATTACH_GLOBAL } else { flags };
+                    call!(driver, cuMemAllocManaged(&mut address, size, attach))
+                }
+                MemoryKind::Host => call!(driver, cuMemHostAlloc(&mut pointer, size, flags))
+                    .map(|()| address = pointer.expose_provenance() as u64),
+            }
+        })?;
+        non_null(address)
+    }
+
+    unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
+        match policy {
+            FreePolicy::Deferred => {
+                let all_work = self.events.record_context();
+                ok_if_gone(all_work.map(|event| self.deferred.push(address, size, vec![event])))
+            }
+            // The driver's free waits for the device by itself. `cuCtxSynchronize` before it would
+            // add nothing, and would break a graph that another thread is capturing.
+            // SAFETY: the caller vouches for the address.
+            FreePolicy::Blocking | FreePolicy::Immediate => unsafe { self.release(address) },
+        }
+    }
+
+    fn supports(&self, policy: FreePolicy) -> bool {
+        policy != FreePolicy::Deferred || self.context.driver().cuCtxRecordEvent.is_some()
+    }
+
+    fn deferred_bytes(&self, wait: bool) -> u64 {
+        // SAFETY: `free` was given each address, and it is collected once.
+        self.deferred
+            .collect(wait, |address| unsafe { self.release(address) })
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        self.info.device.as_ref()?;
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: both results are writable.
+        let known = self
+            .context
+            .run(|driver| unsafe { call!(driver, cuMemGetInfo_v2(&mut free, &mut total)) });
+        known.ok().map(|()| free as u64)
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(self.virtual_memory.as_ref()?)
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        Some(self.ipc.as_ref()?)
+    }
+}
+
+impl Drop for CudaProvider {
+    fn drop(&mut self) {
+        self.deferred_bytes(true);
+    }
+}

@@ -1,0 +1,156 @@
+//! Streams, our own and a runtime's.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use super::driver::{
+    Driver, ERROR_STREAM_CAPTURE_IMPLICIT, Handle, call, has_code, ok_if_gone, warn_if_failed,
+};
+use super::event::EventSource;
+use super::{CudaContext, CudaEvent};
+use crate::{Error, EventHandle, Result, Stream, StreamInfo};
+
+const STREAM_NON_BLOCKING: u32 = 1;
+const STREAM_PER_THREAD: usize = 2;
+
+/// A `CUstream`.
+///
+/// While it is being captured into a graph, it refuses to record or wait for events, which would
+/// break the capture.
+pub struct CudaStream {
+    handle: Handle,
+    events: Arc<EventSource>,
+    tenure: Tenure,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Tenure {
+    Owned,
+    Borrowed,
+    Transient,
+}
+
+impl CudaStream {
+    /// Creates a stream that does not synchronise with the legacy default stream.
+    pub fn new(context: &CudaContext) -> Result<Arc<Self>> {
+        let mut handle = Handle::NULL;
+        // SAFETY: `handle` is writable.
+        context.run(|driver| unsafe {
+            call!(driver, cuStreamCreate(&mut handle, STREAM_NON_BLOCKING))
+        })?;
+        Ok(Self::shared(context, handle, Tenure::Owned))
+    }
+
+    /// Borrows a runtime's stream. Adopt each stream once, and pass clones of the result.
+    ///
+    /// Null and `CU_STREAM_LEGACY` are the context's legacy default stream. `CU_STREAM_PER_THREAD`
+    /// is the default stream of whichever thread passes the result to a pool; code that is built
+    /// for per-thread default streams must give that in place of null.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is one of those, or a stream of `context` that is not destroyed before every pool
+    /// that was given the result has retired it.
+    pub unsafe fn adopt(context: &CudaContext, stream: *mut c_void) -> Arc<Self> {
+        Self::shared(context, Handle(stream), Tenure::Borrowed)
+    }
+
+    /// Borrows a stream that its owner may destroy without notice. Its events stand for all work in
+    /// the context, so they complete later, and recording one breaks any graph capture in progress.
+    /// Before CUDA 12.5, recording waits for the context.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a stream of `context` whenever the result is passed to a call.
+    pub unsafe fn adopt_transient(context: &CudaContext, stream: *mut c_void) -> Arc<Self> {
+        Self::shared(context, Handle(stream), Tenure::Transient)
+    }
+
+    /// The `CUstream`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.handle.0
+    }
+
+    /// The stream's context.
+    pub fn context(&self) -> &CudaContext {
+        &self.events.context
+    }
+
+    /// Waits for the stream's work.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is ours, or its owner has promised to keep it.
+        let wait = |driver: &Driver| unsafe { call!(driver, cuStreamSynchronize(self.handle)) };
+        ok_if_gone(self.context().run(wait))
+    }
+
+    fn shared(context: &CudaContext, handle: Handle, tenure: Tenure) -> Arc<Self> {
+        Arc::new(Self {
+            handle,
+            events: EventSource::new(context),
+            tenure,
+        })
+    }
+
+    /// The legacy stream counts as captured while a stream that synchronises with it is.
+    fn is_captured(&self, driver: &Driver) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the stream is valid, and `status` is writable.
+        match unsafe { call!(driver, cuStreamIsCapturing(self.handle, &mut status)) } {
+            Err(error) if has_code(&error, ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            result => result.map(|()| status != 0),
+        }
+    }
+}
+
+impl Stream for CudaStream {
+    fn info(&self) -> StreamInfo {
+        // That handle names another stream in each thread, so only events can order its blocks.
+        let one_stream = self.handle.0.addr() != STREAM_PER_THREAD;
+        StreamInfo {
+            in_order: one_stream,
+            records_anywhere: one_stream,
+        }
+    }
+
+    fn record(&self) -> Result<EventHandle> {
+        if self.tenure == Tenure::Transient {
+            return self.events.record_context();
+        }
+        self.events.record(|driver, event| {
+            if self.is_captured(driver)? {
+                return Err(Error::unsupported(
+                    "ordering memory outside a capture scope on a stream that is being captured",
+                    &self.context().device().driver,
+                ));
+            }
+            // SAFETY: both belong to the current context.
+            unsafe { call!(driver, cuEventRecord(event, self.handle)) }
+        })
+    }
+
+    fn wait_for(&self, event: &EventHandle) -> Result<bool> {
+        let Some(event) = (&**event as &dyn Any).downcast_ref::<CudaEvent>() else {
+            return Ok(false);
+        };
+        self.context().run(|driver| {
+            if self.is_captured(driver)? {
+                return Ok(false);
+            }
+            let event = Handle(event.as_raw());
+            // SAFETY: both are valid, and the event may be of any context.
+            unsafe { call!(driver, cuStreamWaitEvent(self.handle, event, 0)) }.map(|()| true)
+        })
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        if self.tenure == Tenure::Owned {
+            // SAFETY: the stream is ours. Its queued work still runs.
+            let destroy =
+                |driver: &Driver| unsafe { call!(driver, cuStreamDestroy_v2(self.handle)) };
+            warn_if_failed(self.context().run(destroy));
+        }
+    }
+}

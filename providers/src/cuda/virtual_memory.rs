@@ -1,0 +1,197 @@
+//! Reserved ranges backed by chunks of device memory, and the peers that may use them.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::CudaContext;
+use super::driver::{
+    Access, ChunkProperties, Driver, Handle, Location, call, ok_if_gone, warn_if_failed,
+};
+use super::provider::non_null;
+use crate::{Address, Chunk, Result, VirtualMemory};
+
+const ALLOCATION_PINNED: i32 = 1;
+const LOCATION_DEVICE: i32 = 1;
+const GRANULARITY_MINIMUM: i32 = 0;
+const ACCESS_READ_WRITE: i32 = 3;
+
+/// Every mapping is accessible to every user.
+struct Mappings {
+    /// The owner, then its peers.
+    users: Vec<CudaContext>,
+    sizes: BTreeMap<Address, u64>,
+}
+
+pub(super) struct CudaVirtualMemory {
+    context: CudaContext,
+    properties: ChunkProperties,
+    granularity: u64,
+    mappings: Mutex<Mappings>,
+}
+
+fn location(context: &CudaContext) -> Location {
+    Location {
+        kind: LOCATION_DEVICE,
+        id: context.device().ordinal,
+    }
+}
+
+/// Lets the device of `user` read and write a mapped range.
+fn grant(driver: &Driver, address: Address, size: u64, user: &CudaContext) -> Result<()> {
+    let access = Access {
+        location: location(user),
+        flags: ACCESS_READ_WRITE,
+    };
+    // SAFETY: `access` is one description, and the driver checks the range.
+    unsafe {
+        call!(
+            driver,
+            cuMemSetAccess(address.get(), size as usize, &access, 1)
+        )
+    }
+}
+
+impl CudaVirtualMemory {
+    /// `None` if the device has no virtual memory.
+    pub fn new(context: &CudaContext) -> Result<Option<Self>> {
+        let device = context.device();
+        if !device.virtual_memory {
+            return Ok(None);
+        }
+        let properties = ChunkProperties {
+            kind: ALLOCATION_PINNED,
+            handle_types: 0,
+            location: location(context),
+            win32_metadata: Handle::NULL,
+            compression: 0,
+            // Network cards can register a plain allocation, so they should a chunk too.
+            rdma_capable: device.rdma_with_virtual_memory.into(),
+            usage: 0,
+            reserved: [0; 4],
+        };
+        let mut granularity = 0;
+        // SAFETY: `granularity` is writable, and the properties are complete.
+        context.run(|driver| unsafe {
+            call!(
+                driver,
+                cuMemGetAllocationGranularity(&mut granularity, &properties, GRANULARITY_MINIMUM)
+            )
+        })?;
+        Ok(Some(Self {
+            context: context.clone(),
+            properties,
+            granularity: granularity as u64,
+            mappings: Mutex::new(Mappings {
+                users: vec![context.clone()],
+                sizes: BTreeMap::new(),
+            }),
+        }))
+    }
+
+    /// Opens every chunk to `peer`, now and whenever one is mapped.
+    pub fn add_peer(&self, peer: &CudaContext) -> Result<()> {
+        let mut mappings = self.mappings();
+        if mappings
+            .users
+            .iter()
+            .any(|user| user.as_raw() == peer.as_raw())
+        {
+            return Ok(());
+        }
+        self.context.run(|driver| {
+            let mut ranges = mappings.sizes.iter();
+            ranges.try_for_each(|(&address, &size)| grant(driver, address, size, peer))
+        })?;
+        mappings.users.push(peer.clone());
+        Ok(())
+    }
+
+    fn mappings(&self) -> MutexGuard<'_, Mappings> {
+        self.mappings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+// SAFETY: the driver keeps reservations apart, and `map` and `add_peer` grant access under one lock.
+unsafe impl VirtualMemory for CudaVirtualMemory {
+    fn granularity(&self) -> u64 {
+        self.granularity
+    }
+
+    fn reserve(&self, size: u64) -> Result<Address> {
+        let (mut start, align) = (0, self.granularity as usize);
+        // SAFETY: `start` is writable.
+        self.context.run(|driver| unsafe {
+            call!(
+                driver,
+                cuMemAddressReserve(&mut start, size as usize, align, 0, 0)
+            )
+        })?;
+        non_null(start)
+    }
+
+    unsafe fn unreserve(&self, address: Address, size: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        ok_if_gone(
+            self.context.run(|driver| unsafe {
+                call!(driver, cuMemAddressFree(address.get(), size as usize))
+            }),
+        )
+    }
+
+    fn create(&self, size: u64) -> Result<Chunk> {
+        let mut chunk = 0;
+        // SAFETY: `chunk` is writable, and the properties are complete.
+        self.context.run(|driver| unsafe {
+            call!(
+                driver,
+                cuMemCreate(&mut chunk, size as usize, &self.properties, 0)
+            )
+        })?;
+        Ok(Chunk(chunk))
+    }
+
+    unsafe fn destroy(&self, chunk: Chunk, _size: u64) -> Result<()> {
+        // SAFETY: the caller vouches for the chunk.
+        ok_if_gone(
+            self.context
+                .run(|driver| unsafe { call!(driver, cuMemRelease(chunk.0)) }),
+        )
+    }
+
+    unsafe fn map(&self, address: Address, size: u64, chunk: Chunk) -> Result<()> {
+        self.context.run(|driver| {
+            // SAFETY: the caller vouches for the range and the chunk.
+            unsafe {
+                call!(
+                    driver,
+                    cuMemMap(address.get(), size as usize, 0, chunk.0, 0)
+                )
+            }?;
+            let mut mappings = self.mappings();
+            let mut users = mappings.users.iter();
+            let granted = users.try_for_each(|user| grant(driver, address, size, user));
+            if granted.is_ok() {
+                mappings.sizes.insert(address, size);
+            } else {
+                // SAFETY: it was mapped above, and nothing has used it.
+                warn_if_failed(unsafe { call!(driver, cuMemUnmap(address.get(), size as usize)) });
+            }
+            granted
+        })
+    }
+
+    unsafe fn unmap(&self, address: Address, size: u64) -> Result<()> {
+        let mut mappings = self.mappings();
+        // SAFETY: the caller vouches for the range.
+        let unmap =
+            |driver: &Driver| unsafe { call!(driver, cuMemUnmap(address.get(), size as usize)) };
+        ok_if_gone(self.context.run(unmap))?;
+        mappings.sizes.remove(&address);
+        Ok(())
+    }
+
+    fn wait_idle(&self) -> Result<()> {
+        let users = self.mappings().users.clone();
+        users.iter().try_for_each(CudaContext::synchronize)
+    }
+}

@@ -1,0 +1,190 @@
+//! The devices of every platform, and the kinds of memory that each offers.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+
+use cl3::ext as cl;
+use opencl3::device::Device;
+
+use super::object::{DEVICE, Object, failed};
+use crate::{DeviceKey, Error, ErrorKind, Result};
+
+const VENDOR_INTEL: u32 = 0x8086;
+
+/// A kind of OpenCL memory that has addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum OpenClMemory {
+    /// Coarse-grained SVM. The host must map it first, so pools treat it as device memory.
+    SvmCoarse,
+    /// Fine-grained buffer SVM, which the host can touch at any time.
+    SvmFine,
+    /// Intel USM on the device.
+    UsmDevice,
+    /// Intel USM on the host.
+    UsmHost,
+    /// Intel USM that the driver migrates.
+    UsmShared,
+}
+
+impl OpenClMemory {
+    /// Every kind.
+    pub const ALL: [Self; 5] = [
+        Self::SvmCoarse,
+        Self::SvmFine,
+        Self::UsmDevice,
+        Self::UsmHost,
+        Self::UsmShared,
+    ];
+
+    /// Whether it comes from `clSVMAlloc`.
+    pub fn is_svm(self) -> bool {
+        matches!(self, Self::SvmCoarse | Self::SvmFine)
+    }
+}
+
+impl fmt::Display for OpenClMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::SvmCoarse => "coarse-grained SVM",
+            Self::SvmFine => "fine-grained SVM",
+            Self::UsmDevice => "USM device memory",
+            Self::UsmHost => "USM host memory",
+            Self::UsmShared => "USM shared memory",
+        })
+    }
+}
+
+/// An OpenCL device.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct OpenClDevice {
+    /// Its name.
+    pub name: String,
+    /// Its platform's name and its driver's version.
+    pub driver: String,
+    /// Whether it is a GPU.
+    pub is_gpu: bool,
+    /// Whether its memory is the host's.
+    pub integrated: bool,
+    /// Its memory in bytes.
+    pub memory: u64,
+    /// Its largest allocation in bytes.
+    pub max_allocation: u64,
+    /// The kinds of memory that it offers.
+    pub offers: Vec<OpenClMemory>,
+    pub(super) key: DeviceKey,
+    /// Whether the host and the device can use one shared USM allocation at once.
+    pub(super) concurrent_shared_access: bool,
+    /// Whether the driver knows `CL_MEM_ALLOW_UNRESTRICTED_SIZE_INTEL`.
+    pub(super) has_unrestricted_size: bool,
+    object: Arc<Object>,
+}
+
+/// Lists the devices of every platform, GPUs first. The error says why the driver did not load.
+pub fn devices() -> Result<Vec<OpenClDevice>> {
+    let unavailable = |why: &dyn fmt::Display| Error::new(ErrorKind::Unavailable, why);
+    if let Err(cause) = cl3::load_library() {
+        return Err(unavailable(&format_args!(
+            "the OpenCL loader did not load: {cause}"
+        )));
+    }
+    let platforms = cl3::platform::get_platform_ids().map_err(|code| match code {
+        cl::CL_PLATFORM_NOT_FOUND_KHR => unavailable(&"the OpenCL loader found no driver")
+            .with_native("clGetPlatformIDs", code.into()),
+        _ => failed("clGetPlatformIDs")(code),
+    })?;
+    let (mut found, mut failure) = (Vec::new(), None);
+    for platform in platforms {
+        // One broken driver must not hide the others.
+        match devices_of(platform) {
+            Ok(devices) => found.extend(devices),
+            Err(error) => failure = Some(error),
+        }
+    }
+    found.sort_by_key(|device| (!device.is_gpu, device.integrated));
+    match failure {
+        Some(error) if found.is_empty() => Err(error),
+        _ => Ok(found),
+    }
+}
+
+fn devices_of(platform: *mut c_void) -> Result<Vec<OpenClDevice>> {
+    let ids = cl3::device::get_device_ids(platform, cl::CL_DEVICE_TYPE_ALL)
+        .map_err(failed("clGetDeviceIDs"))?;
+    // SAFETY: the driver has just listed it.
+    let adopt = |id| unsafe { OpenClDevice::adopt(id) };
+    ids.into_iter().map(adopt).collect()
+}
+
+impl OpenClDevice {
+    /// # Safety
+    ///
+    /// `id` is null, which is an error, or a device.
+    pub(super) unsafe fn adopt(id: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller vouches for it.
+        let object = Arc::new(unsafe { Object::retain(&DEVICE, id) }?);
+        Self::query(Device::new(id), object).map_err(|error| failed("clGetDeviceInfo")(error.0))
+    }
+
+    fn query(device: Device, object: Arc<Object>) -> opencl3::Result<Self> {
+        let extensions = device.extensions()?;
+        let has = |extension| extensions.split_whitespace().any(|name| name == extension);
+        let usm = |query| {
+            let bytes = has("cl_intel_unified_shared_memory").then(|| device.get_data(query).ok());
+            let bits = bytes.flatten().and_then(|bytes| bytes.try_into().ok());
+            bits.map_or(0, u64::from_ne_bytes)
+        };
+        let svm = device.svm_mem_capability();
+        let shared = usm(cl::CL_DEVICE_SINGLE_DEVICE_SHARED_MEM_CAPABILITIES_INTEL);
+        let offered = |memory: &OpenClMemory| match memory {
+            OpenClMemory::SvmCoarse => svm & cl::CL_DEVICE_SVM_COARSE_GRAIN_BUFFER != 0,
+            OpenClMemory::SvmFine => svm & cl::CL_DEVICE_SVM_FINE_GRAIN_BUFFER != 0,
+            OpenClMemory::UsmDevice => usm(cl::CL_DEVICE_DEVICE_MEM_CAPABILITIES_INTEL) != 0,
+            OpenClMemory::UsmHost => usm(cl::CL_DEVICE_HOST_MEM_CAPABILITIES_INTEL) != 0,
+            OpenClMemory::UsmShared => shared != 0,
+        };
+        let device_type = device.dev_type()?;
+        let is_gpu = device_type & cl::CL_DEVICE_TYPE_GPU != 0;
+        let uuid = has("cl_khr_device_uuid").then(|| device.uuid_khr().ok());
+        let platform = opencl3::platform::Platform::new(device.platform()?);
+        Ok(Self {
+            name: device.name()?,
+            driver: format!("{} {}", platform.name()?, device.driver_version()?),
+            is_gpu,
+            integrated: device_type & cl::CL_DEVICE_TYPE_CPU != 0
+                || device.host_unified_memory().unwrap_or(false),
+            memory: device.global_mem_size()?,
+            max_allocation: device.max_mem_alloc_size()?,
+            offers: OpenClMemory::ALL.into_iter().filter(offered).collect(),
+            key: DeviceKey(uuid.flatten().unwrap_or_else(|| key_of_root(device))),
+            concurrent_shared_access: shared & cl::CL_UNIFIED_SHARED_MEMORY_CONCURRENT_ACCESS_INTEL
+                != 0,
+            has_unrestricted_size: is_gpu && device.vendor_id()? == VENDOR_INTEL,
+            object,
+        })
+    }
+
+    /// The `cl_device_id`.
+    pub fn as_raw(&self) -> *mut c_void {
+        self.object.raw()
+    }
+
+    pub(super) fn lacks(&self, feature: impl fmt::Display) -> Error {
+        Error::unsupported(feature, format_args!("{} on {}", self.driver, self.name))
+    }
+}
+
+/// Without a UUID, the root device's handle names the memory for the life of the process.
+fn key_of_root(mut device: Device) -> [u8; 16] {
+    while let Some(parent) = device.parent_device().ok().filter(|id| !id.is_null()) {
+        device = Device::new(parent);
+    }
+    (device.id().addr() as u128).to_le_bytes()
+}
+
+impl fmt::Debug for OpenClDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name, self.driver)
+    }
+}
