@@ -1,23 +1,75 @@
 //! Pages from the operating system.
 
-use crate::os::{self, Protection, Source};
-use crate::{Address, FreePolicy, MemoryKind, Provider, ProviderInfo, Result};
+use super::mempolicy::Placement;
+use super::shared_pages::SharedPages;
+use super::{Mempolicy, Protection, Visibility, check_split, host_info, invalid};
+use crate::os::{self, Purge, Source};
+use crate::{Address, FreePolicy, Ipc, Provider, ProviderInfo, Result};
+
+/// The settings of [`OsMemory`].
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct OsMemoryParams {
+    /// What the host may do with the memory.
+    pub protection: Protection,
+    /// Whether other processes can open it.
+    pub visibility: Visibility,
+    /// A name for shared memory, which exists until the provider is dropped. Without one, only a
+    /// process that may read this one's descriptors in `/proc` can open the memory.
+    pub shared_name: Option<String>,
+    /// How pages are spread over `nodes`.
+    pub policy: Mempolicy,
+    /// NUMA nodes, by the kernel's numbers.
+    pub nodes: Vec<u32>,
+}
 
 /// Pages from the operating system: the default provider where there is no GPU.
 #[derive(Debug)]
 pub struct OsMemory {
     info: ProviderInfo,
+    protection: Protection,
+    placement: Placement,
+    shared: Option<SharedPages>,
 }
 
 impl OsMemory {
     /// Private memory that the host reads and writes.
     pub fn new() -> Self {
-        let mut info = ProviderInfo::new("host", MemoryKind::Host);
-        info.driver = "the operating system".to_owned();
-        info.zeroed = true;
-        info.page_size = os::page_size();
-        info.max_alignment = 1 << 46;
-        Self { info }
+        Self::from_parts(Protection::READ_WRITE, Placement::default(), None)
+    }
+
+    /// Memory with these settings.
+    pub fn with_params(params: OsMemoryParams) -> Result<Self> {
+        let placement = Placement::new(params.policy, params.nodes)?;
+        let shared = match params.visibility {
+            Visibility::Private => None,
+            Visibility::Shared => Some(SharedPages::new(
+                params.shared_name.as_deref(),
+                params.protection,
+            )?),
+        };
+        Ok(Self::from_parts(params.protection, placement, shared))
+    }
+
+    fn from_parts(
+        protection: Protection,
+        placement: Placement,
+        shared: Option<SharedPages>,
+    ) -> Self {
+        let name = if shared.is_some() {
+            "shared OS memory"
+        } else {
+            "private OS memory"
+        };
+        let info = ProviderInfo {
+            zeroed: true,
+            ..host_info("host", name.to_owned(), protection)
+        };
+        Self {
+            info,
+            protection,
+            placement,
+            shared,
+        }
     }
 }
 
@@ -34,11 +86,57 @@ unsafe impl Provider for OsMemory {
     }
 
     fn allocate(&self, size: u64, align: u64) -> Result<Address> {
-        os::map(size, align, Protection::READ_WRITE, Source::Anonymous)
+        let address = match &self.shared {
+            Some(shared) => shared.allocate(size, align)?,
+            None => os::map(size, align, self.protection, Source::Anonymous)?,
+        };
+        if let Err(error) = self.placement.apply(address, size) {
+            // SAFETY: nobody has seen the allocation.
+            let _ = unsafe { self.free(address, size, FreePolicy::Immediate) };
+            return Err(error);
+        }
+        Ok(address)
     }
 
     unsafe fn free(&self, address: Address, size: u64, _: FreePolicy) -> Result<()> {
         // SAFETY: the caller passes a live allocation that it no longer uses.
-        unsafe { os::unmap(address, size) }
+        unsafe {
+            match &self.shared {
+                Some(shared) => shared.free(address, size),
+                None => os::unmap(address, size),
+            }
+        }
+    }
+
+    fn split(&self, address: Address, size: u64, first: u64) -> Result<()> {
+        check_split(size, first, self.info.page_size)?;
+        self.shared
+            .as_ref()
+            .map_or(Ok(()), |shared| shared.split(address, size, first))
+    }
+
+    fn merge(&self, low: Address, high: Address, size: u64) -> Result<()> {
+        if high <= low || high >= low.offset(size) {
+            return Err(invalid(format_args!(
+                "{high} is not inside the {size} bytes at {low}"
+            )));
+        }
+        self.shared
+            .as_ref()
+            .map_or(Ok(()), |shared| shared.merge(low, high, size))
+    }
+
+    unsafe fn purge(&self, address: Address, size: u64, force: bool) -> Result<()> {
+        let how = match (&self.shared, force) {
+            (Some(_), _) => Purge::Remove,
+            (None, true) => Purge::Force,
+            (None, false) => Purge::Lazy,
+        };
+        // SAFETY: the caller gives the contents up.
+        unsafe { os::purge(address, size, how) }
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        self.shared.as_ref().map(|shared| shared as &dyn Ipc)
     }
 }

@@ -37,6 +37,11 @@ impl Protection {
         ..Self::READ
     };
 
+    /// Whether the host may both read and write.
+    pub fn is_read_write(self) -> bool {
+        self.read && self.write
+    }
+
     fn flags(self) -> ProtFlags {
         let mut flags = ProtFlags::empty();
         flags.set(ProtFlags::READ, self.read);
@@ -134,7 +139,9 @@ unsafe fn map_at(
             Source::Anonymous => {
                 mm::mmap_anonymous(hint, length, protection, MapFlags::PRIVATE | fixed)
             }
-            Source::Private(file, offset) => map_file(file, offset, MapFlags::PRIVATE),
+            Source::Private(file, offset) => {
+                map_file(file, offset, MapFlags::PRIVATE | MapFlags::NORESERVE)
+            }
             // Only persistent memory accepts MAP_SYNC.
             Source::Shared(file, offset) => {
                 map_file(file, offset, MapFlags::SHARED_VALIDATE | MapFlags::SYNC)
@@ -163,17 +170,28 @@ pub unsafe fn unmap(address: Address, size: u64) -> Result<()> {
     })
 }
 
-/// Gives up the whole pages of a range that starts on a page: at once if `force`, otherwise when
-/// the kernel needs them. A last page that the range only partly covers keeps its contents.
+/// How pages are given up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purge {
+    /// When the kernel needs them. For private, anonymous pages.
+    Lazy,
+    /// At once. A file keeps what was written to it.
+    Force,
+    /// At once, and from the shared file too.
+    Remove,
+}
+
+/// Gives up the whole pages of a range that starts on a page, and keeps its addresses. A last page
+/// that the range only partly covers keeps its contents.
 ///
 /// # Safety
 ///
 /// The contents of the range are no longer needed.
-pub unsafe fn purge(address: Address, size: u64, force: bool) -> Result<()> {
-    let advice = if force {
-        Advice::LinuxDontNeed
-    } else {
-        Advice::LinuxFree
+pub unsafe fn purge(address: Address, size: u64, how: Purge) -> Result<()> {
+    let advice = match how {
+        Purge::Lazy => Advice::LinuxFree,
+        Purge::Force => Advice::LinuxDontNeed,
+        Purge::Remove => Advice::LinuxRemove,
     };
     let whole_pages = size - size % page_size();
     // SAFETY: the caller gives the contents up.

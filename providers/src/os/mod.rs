@@ -1,13 +1,16 @@
 //! Every call that usmpool makes to the operating system. A port replaces this module.
 
+pub(crate) mod file;
 mod memory;
+pub(crate) mod numa;
 
+use std::io;
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-pub use memory::{Protection, Source, map, page_size, physical_memory, purge, unmap};
+pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
 
 use crate::{Error, ErrorKind};
 
@@ -33,4 +36,14 @@ fn failed(call: &'static str, errno: Errno, doing: impl std::fmt::Display) -> Er
     };
     Error::new(kind, format_args!("{doing} failed: {errno}"))
         .with_native(call, errno.raw_os_error().into())
+}
+
+/// [`failed`], for a call through `std` or `libc`.
+#[cold]
+fn failed_io(call: &'static str, error: &io::Error, doing: impl std::fmt::Display) -> Error {
+    failed(
+        call,
+        Errno::from_io_error(error).unwrap_or(Errno::INVAL),
+        doing,
+    )
 }

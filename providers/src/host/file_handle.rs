@@ -1,0 +1,207 @@
+//! The IPC handle of a range of a file. Shared OS memory, files and DAX devices all use it.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use super::{Protection, invalid};
+use crate::os::file::{self, Access, Facts};
+use crate::os::{self, Source};
+use crate::{Address, Ipc, Result};
+
+/// The numbers ahead of the path: the file's identity, offset, size, writability and the path's length.
+const FIELDS: usize = 6;
+const HEADER: usize = FIELDS * size_of::<u64>();
+
+/// An open file, and how another process finds it.
+#[derive(Debug)]
+pub struct NamedFile {
+    pub file: File,
+    pub path: PathBuf,
+    pub facts: Facts,
+}
+
+impl NamedFile {
+    pub fn new(file: File, path: &Path) -> Result<Self> {
+        let facts = Facts::of(&file, path)?;
+        let path = std::path::absolute(path)
+            .map_err(|error| invalid(format_args!("cannot use {path:?}: {error}")))?;
+        Ok(Self { file, path, facts })
+    }
+}
+
+/// One provider's rules for handles.
+#[derive(Debug)]
+pub struct Handles {
+    /// The room for the path. It is fixed, because C callers pass a handle without its length.
+    pub max_path: usize,
+    /// What a mapping's offset and length must be multiples of.
+    pub granule: u64,
+    /// The most that an opened mapping allows.
+    pub protection: Protection,
+    /// Whether to refuse a handle that names a file on a disk.
+    pub only_in_memory: bool,
+}
+
+impl Handles {
+    fn size(&self) -> usize {
+        HEADER + self.max_path
+    }
+
+    pub fn encode(&self, named: &NamedFile, offset: u64, size: u64) -> Result<Vec<u8>> {
+        let path = file::path_to_bytes(&named.path);
+        if path.len() > self.max_path {
+            return Err(invalid(format_args!(
+                "{:?} is too long a path for a handle",
+                named.path
+            )));
+        }
+        let [system, inode] = named.facts.identity;
+        let fields: [u64; FIELDS] = [
+            system,
+            inode,
+            offset,
+            size,
+            self.protection.write.into(),
+            path.len() as u64,
+        ];
+        let mut handle = [fields.map(u64::to_le_bytes).as_flattened(), path].concat();
+        handle.resize(self.size(), 0);
+        Ok(handle)
+    }
+
+    /// Maps the first `size` bytes of what `handle` names, if all of it exists.
+    fn open(&self, handle: &[u8], size: u64) -> Result<Address> {
+        let range = FileRange::parse(handle)
+            .filter(|range| (1..=range.size).contains(&size))
+            .ok_or_else(|| invalid("the IPC handle is truncated or corrupt"))?;
+        let protection = Protection {
+            write: self.protection.write && range.is_writable,
+            ..self.protection
+        };
+        // Look before opening, which a device may act on; and again after, in case of a swap.
+        range.check(Facts::at(range.path)?)?;
+        let file = file::open(
+            range.path,
+            if protection.write {
+                Access::Write
+            } else {
+                Access::Read
+            },
+        )?;
+        range.check(Facts::of(&file, range.path)?)?;
+        if self.only_in_memory && !file::is_in_memory(&file) {
+            return Err(invalid(format_args!(
+                "the IPC handle names {:?}, which is not shared memory",
+                range.path
+            )));
+        }
+        let head = range.offset % self.granule;
+        let length = (head + size).next_multiple_of(self.granule);
+        let start = os::map(
+            length,
+            self.granule,
+            protection,
+            Source::Shared(&file, range.offset - head),
+        )?;
+        Ok(start.offset(head))
+    }
+
+    /// # Safety
+    ///
+    /// `address` and `size` are those of one `open`, and nothing uses the memory any more.
+    unsafe fn close(&self, address: Address, size: u64) -> Result<()> {
+        let head = address.get() % self.granule;
+        let start = Address::new(address.get() - head);
+        let length = head
+            .saturating_add(size)
+            .checked_next_multiple_of(self.granule);
+        let (start, length) = start
+            .zip(length)
+            .ok_or_else(|| super::not_allocated(address, size))?;
+        // SAFETY: this is the mapping that `open` made.
+        unsafe { os::unmap(start, length) }
+    }
+}
+
+/// Memory whose allocations are ranges of files.
+pub trait FileBacked: Send + Sync {
+    fn handles(&self) -> &Handles;
+
+    /// Finds an allocation's range, and encodes it.
+    fn handle_of(&self, address: Address, size: u64) -> Result<Vec<u8>>;
+}
+
+impl<T: FileBacked> Ipc for T {
+    fn handle_size(&self) -> usize {
+        self.handles().size()
+    }
+
+    fn export(&self, address: Address, size: u64) -> Result<Vec<u8>> {
+        self.handle_of(address, size)
+    }
+
+    fn unexport(&self, _handle: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn open(&self, handle: &[u8], size: u64) -> Result<Address> {
+        self.handles().open(handle, size)
+    }
+
+    unsafe fn close(&self, address: Address, size: u64) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.handles().close(address, size) }
+    }
+}
+
+/// The length of the allocation that a handle of [`OsMemory`](super::OsMemory) or
+/// [`FileMemory`](super::FileMemory) claims to name, for a caller that has the handle alone.
+pub fn exported_size(handle: &[u8]) -> Option<u64> {
+    FileRange::parse(handle).map(|range| range.size)
+}
+
+/// What a handle claims.
+struct FileRange<'a> {
+    identity: [u64; 2],
+    offset: u64,
+    size: u64,
+    is_writable: bool,
+    path: &'a Path,
+}
+
+impl<'a> FileRange<'a> {
+    fn parse(handle: &'a [u8]) -> Option<Self> {
+        let (header, rest) = handle.split_at_checked(HEADER)?;
+        let fields: [[u8; 8]; FIELDS] = header.as_chunks().0.try_into().ok()?;
+        let [system, inode, offset, size, writable, path_length] = fields.map(u64::from_le_bytes);
+        let path = file::path_from_bytes(rest.get(..path_length.try_into().ok()?)?);
+        Some(Self {
+            identity: [system, inode],
+            offset,
+            size,
+            is_writable: writable == 1,
+            path,
+        })
+    }
+
+    /// Touching a mapping past the end of its file raises a signal.
+    fn check(&self, facts: Facts) -> Result<()> {
+        let Self {
+            offset, size, path, ..
+        } = *self;
+        if facts.identity != self.identity {
+            return Err(invalid(format_args!(
+                "{path:?} is not the file that the IPC handle was made from"
+            )));
+        }
+        if offset
+            .checked_add(size)
+            .is_none_or(|end| end > facts.length)
+        {
+            return Err(invalid(format_args!(
+                "the IPC handle names {size} bytes at {offset}, past the end of {path:?}"
+            )));
+        }
+        Ok(())
+    }
+}
