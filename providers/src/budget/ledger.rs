@@ -22,6 +22,8 @@ pub struct Bounds {
     pub ceiling: u64,
     /// What must remain of the driver's free figure.
     pub headroom: u64,
+    /// The most that the driver rounds a request up to.
+    pub page: u64,
 }
 
 impl Bounds {
@@ -37,8 +39,8 @@ struct Promises {
     open: u64,
     /// Every reservation that has ended, summed with wrapping.
     closed: u64,
-    /// What may be held without another look at the free figure.
-    vouched: u64,
+    /// What may be taken, in whole pages, without another look at the free figure.
+    credit: u64,
     waiters: u32,
 }
 
@@ -46,6 +48,8 @@ struct Promises {
 #[derive(Default)]
 pub struct Ledger {
     held: AtomicU64,
+    /// Credit that frees have earned since the last reservation.
+    earned: AtomicU64,
     promises: Mutex<Promises>,
     settled: Condvar,
 }
@@ -66,6 +70,11 @@ impl Ledger {
     pub fn subtract(&self, bytes: u64) {
         let less = |held: u64| Some(held.saturating_sub(bytes));
         let _ = self.held.fetch_update(Relaxed, Relaxed, less);
+    }
+
+    /// Lets a later request take the place of a freed one without a look at the free figure.
+    pub fn earn(&self, bytes: u64, page: u64) {
+        self.earned.fetch_add(bytes.max(page), Relaxed);
     }
 
     /// The largest reservation that would be granted now.
@@ -89,8 +98,12 @@ impl Ledger {
         let mut rereads = 0;
         loop {
             let taken = self.held().saturating_add(promises.open);
-            promises.vouched = promises.vouched.min(taken.saturating_add(bounds.slack()));
-            if taken.saturating_add(bytes) <= promises.vouched.min(bounds.ceiling) {
+            let credit = promises.credit.saturating_add(self.earned.swap(0, Relaxed));
+            let left = credit
+                .min(bounds.slack())
+                .checked_sub(bytes.max(bounds.page));
+            promises.credit = left.unwrap_or(0);
+            if left.is_some() && taken.saturating_add(bytes) <= bounds.ceiling {
                 break;
             }
             let closed_before = promises.closed;
@@ -101,11 +114,11 @@ impl Ledger {
             let unseen = promises.closed.wrapping_sub(closed_before);
             let surely_free = free.map(|free| free.saturating_sub(unseen));
             let room = self.room_at_rest(bounds, surely_free);
-            if bytes <= room.saturating_sub(promises.open) {
-                promises.vouched = self.held().saturating_add(room);
+            let left = room.checked_sub(promises.open.saturating_add(bytes));
+            promises.credit = left.unwrap_or(0);
+            if left.is_some() {
                 break;
             }
-            promises.vouched = 0;
             let refusal = Err(room.saturating_sub(promises.open));
             rereads += 1;
             let undone = free.map(|free| free.saturating_add(promises.open).saturating_add(unseen));

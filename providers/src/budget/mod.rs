@@ -48,11 +48,12 @@ impl Budget {
             })
     }
 
-    pub fn bounds(&self) -> Bounds {
+    pub fn bounds(&self, page: u64) -> Bounds {
         let headroom = self.headroom.load(Relaxed);
         Bounds {
             ceiling: self.device.capacity.saturating_sub(headroom),
             headroom,
+            page,
         }
     }
 

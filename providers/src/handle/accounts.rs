@@ -137,6 +137,7 @@ impl Shared {
         Bounds {
             ceiling: limit.saturating_sub(self.collect_deferred(false)),
             headroom: 0,
+            page: 1,
         }
     }
 
@@ -158,7 +159,9 @@ impl Shared {
     ) -> Result<Reservation<'a>> {
         let reserve = || {
             let free = || self.free_memory();
-            budget.ledger.reserve(footprint, budget.bounds(), free)
+            budget
+                .ledger
+                .reserve(footprint, budget.bounds(self.info.page_size), free)
         };
         let reserved = reserve().or_else(|_| {
             collect_deferred_of_all(budget);
@@ -175,7 +178,7 @@ impl Shared {
                 device.name,
                 Bytes(room),
                 Bytes(device.capacity),
-                Bytes(budget.bounds().headroom),
+                Bytes(budget.headroom.load(Relaxed)),
             );
             let limit = budget.ledger.held().saturating_add(room);
             let shortage = self.shortage(charge.requested, Some(limit), Shortage::Budget);
@@ -207,7 +210,8 @@ impl Shared {
     #[inline]
     pub(super) fn discharge(&self, charge: Charge) {
         self.accounts.ledger.subtract(charge.requested);
-        if self.budget.is_some() {
+        if let Some(budget) = &self.budget {
+            budget.ledger.earn(charge.padded, self.info.page_size);
             self.refund_budget(self.accounts.footprint(charge.padded));
         }
     }
@@ -293,7 +297,7 @@ impl Shared {
     pub(super) fn budget_stats(&self) -> Option<BudgetStats> {
         let budget = self.budget.as_ref()?;
         collect_deferred_of_all(budget);
-        let bounds = budget.bounds();
+        let bounds = budget.bounds(self.info.page_size);
         Some(BudgetStats {
             capacity: budget.device.capacity,
             headroom: bounds.headroom,

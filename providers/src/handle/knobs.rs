@@ -53,7 +53,7 @@ fn settings() -> Table<Shared> {
             "budget.headroom",
             Size,
             "Device memory left to the driver, by all providers of the device. No effect without a budget.",
-            |it| it.budget.as_ref().map_or(0, |b| b.bounds().headroom),
+            |it| it.budget.as_ref().map_or(0, |b| b.headroom.load(Relaxed)),
             Shared::set_headroom,
         )
         .action_with(

@@ -1,0 +1,104 @@
+use usmpool_providers::sim::{SimConfig, SimDevice};
+use usmpool_providers::{ErrorKind, FreePolicy, MemoryKind, Shortage};
+
+use crate::{GIB, MIB, open};
+
+#[test]
+fn the_default_headroom_grows_with_the_device_up_to_a_bound() {
+    for (capacity, headroom) in [(GIB, 32 * MIB), (80 * GIB, 384 * MIB)] {
+        let device = SimDevice::new(SimConfig::with_capacity(capacity));
+        let provider = device.handle(MemoryKind::Device).unwrap();
+        assert_eq!(provider.budget().unwrap().headroom, headroom);
+        let error = provider.allocate(capacity - headroom + 1, 0).unwrap_err();
+        assert_eq!(error.shortage().unwrap().cause, Shortage::Budget);
+        provider.allocate(capacity - headroom, 0).unwrap();
+    }
+}
+
+#[test]
+fn host_memory_shares_the_budget_only_on_an_integrated_device() {
+    for integrated in [false, true] {
+        let (device, provider) = open(|config| config.integrated = integrated);
+        let host = device.handle(MemoryKind::Host).unwrap();
+        provider.allocate(600 * MIB, 0).unwrap();
+        let refusal = host.allocate(600 * MIB, 0).err().map(|error| error.kind());
+        assert_eq!(refusal, integrated.then_some(ErrorKind::OutOfHostMemory));
+    }
+}
+
+#[test]
+fn whole_pages_are_charged_where_the_driver_reports_no_free_memory() {
+    let (device, provider) = open(|config| {
+        config.capacity = 4 * MIB;
+        config.reports_free_memory = false;
+        config.overcommits = true;
+    });
+    let granted = (0..100).filter(|_| provider.allocate(1, 0).is_ok()).count();
+    assert_eq!((granted, device.is_lost()), (64, false));
+}
+
+#[test]
+fn small_requests_notice_another_process_within_the_headroom() {
+    let device = SimDevice::new(SimConfig {
+        overcommits: true,
+        ..SimConfig::with_capacity(GIB)
+    });
+    let provider = device.handle(MemoryKind::Device).unwrap();
+    provider.allocate(1, 0).unwrap();
+    device.set_foreign_bytes(GIB - 40 * MIB);
+    while provider.allocate(512, 0).is_ok() {}
+    assert!(!device.is_lost());
+    assert!(device.counters().used <= 10 * MIB);
+}
+
+#[test]
+fn a_deferred_free_stays_charged_until_it_is_complete() {
+    let (device, provider) = open(|config| config.reports_free_memory = false);
+    let sibling = device.handle(MemoryKind::Shared).unwrap();
+    provider.set_free_policy(FreePolicy::Deferred).unwrap();
+    for finished_by_hand in [true, false] {
+        let address = provider.allocate(600 * MIB + 1, 0).unwrap();
+        let event = device.busy(&[(address, MIB)]).unwrap();
+        unsafe { provider.free(address, 600 * MIB + 1) }.unwrap();
+        let stats = provider.stats();
+        assert_eq!((stats.allocated, stats.deferred), (0, 600 * MIB + 1));
+        assert!(sibling.try_allocate(600 * MIB, 0).is_err() && sibling.fits(600 * MIB));
+
+        let address = if finished_by_hand {
+            event.finish();
+            sibling.try_allocate(600 * MIB, 0)
+        } else {
+            sibling.allocate(600 * MIB, 0)
+        };
+        assert_eq!(device.counters().host_waits, u64::from(!finished_by_hand));
+        unsafe { sibling.free(address.unwrap(), 600 * MIB) }.unwrap();
+        assert_eq!(provider.budget().unwrap().charged, 0);
+    }
+    assert!(device.misuse().is_empty());
+}
+
+#[test]
+fn a_deferred_free_counts_against_the_hard_limit() {
+    let (device, provider) = open(|_| ());
+    provider
+        .ctl()
+        .configure("limit=1M; free_policy=deferred")
+        .unwrap();
+    let address = provider.allocate(MIB, 0).unwrap();
+    device.busy(&[(address, MIB)]).unwrap();
+    unsafe { provider.free(address, MIB) }.unwrap();
+    let error = provider.try_allocate(1, 0).unwrap_err();
+    assert_eq!(error.shortage().unwrap().pending, MIB);
+    provider.allocate(MIB, 0).unwrap();
+    assert_eq!(provider.stats().recoveries, 1);
+}
+
+#[test]
+fn a_dropped_provider_gives_up_its_share() {
+    let (device, provider) = open(|config| config.reports_free_memory = false);
+    let sibling = device.handle(MemoryKind::Shared).unwrap();
+    sibling.allocate(MIB, 0).unwrap();
+    assert_eq!(provider.room(), GIB - MIB);
+    drop(sibling);
+    assert_eq!(provider.room(), GIB);
+}

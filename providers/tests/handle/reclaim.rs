@@ -1,0 +1,145 @@
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+use std::time::Duration;
+
+use usmpool_providers::{
+    Address, Effort, ErrorKind, MemoryKind, ProviderHandle, Reclaim, Registration,
+};
+
+use crate::{GIB, MIB, open};
+
+/// Caches allocations of 100 MiB, and runs `during` in each reclaim.
+struct Cache {
+    provider: ProviderHandle,
+    idle: Mutex<Vec<Address>>,
+    during: Box<dyn Fn() + Send + Sync>,
+    registration: Mutex<Option<Registration>>,
+}
+
+const PIECE: u64 = 100 * MIB;
+
+fn cache(
+    provider: &ProviderHandle,
+    pieces: u64,
+    during: impl Fn() + Send + Sync + 'static,
+) -> Arc<Cache> {
+    let idle = (0..pieces).map(|_| provider.allocate(PIECE, 0).unwrap());
+    Arc::new_cyclic(|this: &Weak<Cache>| Cache {
+        provider: provider.clone(),
+        idle: Mutex::new(idle.collect()),
+        during: Box::new(during),
+        registration: Mutex::new(Some(provider.register(this.clone()))),
+    })
+}
+
+impl Reclaim for Cache {
+    fn reclaim(&self, bytes: u64, _: Effort) -> u64 {
+        (self.during)();
+        let mut idle = self.idle.lock().unwrap();
+        let pieces = idle.len().min(bytes.div_ceil(PIECE) as usize);
+        for address in idle.drain(..pieces) {
+            unsafe { self.provider.free(address, PIECE) }.unwrap();
+        }
+        pieces as u64 * PIECE
+    }
+
+    fn reclaimable(&self) -> u64 {
+        self.idle.lock().unwrap().len() as u64 * PIECE
+    }
+}
+
+#[test]
+fn a_sibling_releases_what_is_needed_and_no_more() {
+    let (device, provider) = open(|_| ());
+    let cache = cache(&device.handle(MemoryKind::Shared).unwrap(), 10, || ());
+    assert!(provider.fits(GIB) && provider.room() == 24 * MIB);
+    provider.allocate(150 * MIB, 0).unwrap();
+    assert_eq!(cache.reclaimable(), 8 * PIECE);
+    assert_eq!(provider.release(1, Effort::Idle), PIECE);
+}
+
+#[test]
+fn a_hard_limit_takes_only_from_its_own_pools() {
+    let (device, provider) = open(|_| ());
+    let theirs = cache(&device.handle(MemoryKind::Shared).unwrap(), 2, || ());
+    let ours = cache(&provider, 3, || ());
+    provider.set_limit(Some(PIECE));
+    assert_eq!(ours.reclaimable(), PIECE);
+    assert!(provider.fits(PIECE) && !provider.fits(PIECE + 1));
+    provider.allocate(PIECE, 0).unwrap();
+    let error = provider.allocate(MIB, 0).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OverLimit);
+    assert_eq!(theirs.reclaimable(), 2 * PIECE);
+}
+
+#[test]
+fn a_reclaim_never_recurses() {
+    let (_, provider) = open(|_| ());
+    let inner = provider.clone();
+    let _cache = cache(&provider, 2, move || {
+        assert_eq!(inner.release(1, Effort::Wait), 0);
+        assert_eq!(inner.release(1, Effort::Wait), 0);
+    });
+    assert_eq!(provider.release(1, Effort::Idle), PIECE);
+}
+
+#[test]
+fn the_last_handle_of_a_pool_may_drop_inside_its_reclaim() {
+    let (_, provider) = open(|_| ());
+    let slot = Arc::new(Mutex::new(None));
+    let inner = slot.clone();
+    let pool = cache(&provider, 1, move || drop(inner.lock().unwrap().take()));
+    let weak = Arc::downgrade(&pool);
+    *slot.lock().unwrap() = Some(pool);
+    assert_eq!(provider.release(GIB, Effort::Wait), PIECE);
+    assert_eq!(weak.strong_count(), 0);
+}
+
+#[test]
+fn unregistering_waits_for_a_running_reclaim() {
+    let (_, provider) = open(|_| ());
+    let (entered, has_entered) = mpsc::channel();
+    let pool = cache(&provider, 1, move || {
+        entered.send(()).unwrap();
+        std::thread::sleep(Duration::from_millis(50));
+    });
+    std::thread::scope(|scope| {
+        scope.spawn(|| provider.release(1, Effort::Idle));
+        has_entered.recv().unwrap();
+        drop(pool.registration.lock().unwrap().take());
+        assert_eq!((Arc::strong_count(&pool), pool.reclaimable()), (1, 0));
+    });
+}
+
+#[test]
+fn a_pool_that_panics_does_not_stop_the_others() {
+    let (_, provider) = open(|_| ());
+    let _pools = [cache(&provider, 1, || panic!()), cache(&provider, 2, || ())];
+    assert_eq!(provider.release(GIB, Effort::Wait), 2 * PIECE);
+}
+
+#[test]
+fn the_hook_runs_before_a_refusal_until_it_has_nothing_left() {
+    let (device, provider) = open(|_| ());
+    let sibling = device.handle(MemoryKind::Shared).unwrap();
+    let live = Mutex::new(Vec::from_iter(
+        (0..10).map(|_| sibling.allocate(PIECE, 0).unwrap()),
+    ));
+    let (runs, inner) = (Arc::new(AtomicU32::new(0)), sibling.clone());
+    let counted = runs.clone();
+    sibling.set_pressure_hook(Some(Arc::new(move |_| {
+        counted.fetch_add(1, SeqCst);
+        assert!(inner.allocate(GIB, 0).is_err());
+        let victim = live.lock().unwrap().pop();
+        victim.is_some_and(|address| unsafe { inner.free(address, PIECE) }.is_ok())
+    })));
+    provider.allocate(3 * PIECE, 0).unwrap();
+    assert_eq!(runs.load(SeqCst), 3);
+    provider.allocate(GIB, 0).unwrap_err();
+    assert_eq!(runs.load(SeqCst), 11);
+
+    sibling.set_pressure_hook(Some(Arc::new(|_| panic!())));
+    assert!(provider.allocate(GIB, 0).unwrap_err().is_out_of_memory());
+    sibling.set_pressure_hook(Some(Arc::new(|_| true)));
+    assert!(provider.allocate(GIB, 0).unwrap_err().is_out_of_memory());
+}
