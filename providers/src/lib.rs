@@ -9,6 +9,8 @@ mod deferred;
 mod error;
 mod handle;
 pub mod host;
+#[cfg(feature = "level-zero")]
+pub mod level_zero;
 #[cfg(feature = "opencl")]
 pub mod opencl;
 pub mod os;

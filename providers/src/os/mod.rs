@@ -3,6 +3,7 @@
 pub(crate) mod file;
 mod memory;
 pub(crate) mod numa;
+mod process;
 
 use std::io;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
+pub use process::file_of_process;
 
 use crate::{Error, ErrorKind};
 

@@ -1,0 +1,245 @@
+//! A context, adopted from a runtime or made here.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use level_zero_sys::*;
+
+use super::call::{call, link, warn_on_failure};
+use super::{LevelZeroDevice, LevelZeroDriver, Loader};
+use crate::unwind::lock;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// A Level Zero context with its devices. Clones share it, and providers keep it alive.
+#[derive(Clone, Debug)]
+pub struct LevelZeroContext(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    loader: Loader,
+    handle: ze_context_handle_t,
+    owned: bool,
+    driver: LevelZeroDriver,
+    devices: Vec<LevelZeroDevice>,
+}
+
+impl LevelZeroContext {
+    /// Finds the GPU numbered `index`, counting through all drivers, and a context that has it.
+    /// The GPUs of one driver get the same context, so that each can use the others' host memory.
+    pub fn discover(index: usize) -> Result<(Self, ze_device_handle_t)> {
+        static MADE: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+        let loader = Loader::system()?;
+        let drivers = loader.drivers()?;
+        let gpus = || {
+            drivers
+                .iter()
+                .flat_map(|driver| driver.devices.iter().map(move |gpu| (driver, gpu)))
+        };
+        let (driver, gpu) = gpus().nth(index).ok_or_else(|| {
+            let message = format!(
+                "there is no Level Zero device {index}: found {}",
+                gpus().count()
+            );
+            Error::new(ErrorKind::Unavailable, message)
+        })?;
+
+        let mut made = lock(&MADE);
+        made.retain(|context| context.strong_count() > 0);
+        let mut live = made.iter().filter_map(Weak::upgrade);
+        if let Some(context) = live.find(|context| context.driver.handle == driver.handle) {
+            return Ok((Self(context), gpu.handle));
+        }
+        let mut handle = ze_context_handle_t::default();
+        // SAFETY: the loader gave the driver.
+        unsafe {
+            call!(
+                loader.api(),
+                zeContextCreate(driver.handle, &Default::default(), &mut handle)
+            )
+        }?;
+        let (driver, devices) = (driver.clone(), driver.devices.clone());
+        let context = Arc::new(Shared {
+            loader,
+            handle,
+            owned: true,
+            driver,
+            devices,
+        });
+        made.push(Arc::downgrade(&context));
+        Ok((Self(context), gpu.handle))
+    }
+
+    /// Uses a runtime's context, and never destroys it. With no `devices`, it is taken to have all
+    /// the GPUs of the first driver.
+    ///
+    /// # Safety
+    ///
+    /// The handles are valid ones of `loader`, the devices are the context's, and the context
+    /// outlives everything made from the result.
+    pub unsafe fn adopt(
+        loader: Loader,
+        handle: ze_context_handle_t,
+        devices: &[ze_device_handle_t],
+    ) -> Result<Self> {
+        if handle.0.is_null() || devices.iter().any(|device| device.0.is_null()) {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "a Level Zero context or device handle is null",
+            ));
+        }
+        let drivers = loader.drivers()?;
+        let lists_ours = |driver: &&LevelZeroDriver| {
+            devices
+                .iter()
+                .any(|&device| find(&driver.devices, device).is_some())
+        };
+        // A driver that shows tiles as devices does not list their parent.
+        let driver = drivers.iter().find(lists_ours).or(drivers.first());
+        let query = if driver.is_some() {
+            LevelZeroDevice::query
+        } else {
+            LevelZeroDevice::query_basics
+        };
+        let driver = driver.cloned().unwrap_or_default();
+        let devices = match devices {
+            [] => driver.devices.clone(),
+            _ => devices
+                .iter()
+                // SAFETY: the caller vouches for the devices.
+                .map(|&device| unsafe { query(loader.api(), device) })
+                .collect::<Result<_>>()?,
+        };
+        Ok(Self(Arc::new(Shared {
+            loader,
+            handle,
+            owned: false,
+            driver,
+            devices,
+        })))
+    }
+
+    /// Its handle.
+    pub fn handle(&self) -> ze_context_handle_t {
+        self.0.handle
+    }
+
+    /// The raw functions of its loader.
+    pub fn api(&self) -> &'static Api {
+        self.0.loader.api()
+    }
+
+    /// Its driver.
+    pub fn driver(&self) -> &LevelZeroDriver {
+        &self.0.driver
+    }
+
+    /// Its devices, each with its sub-devices.
+    pub fn devices(&self) -> &[LevelZeroDevice] {
+        &self.0.devices
+    }
+
+    /// One of its devices or sub-devices.
+    pub fn device(&self, handle: ze_device_handle_t) -> Result<&LevelZeroDevice> {
+        find(self.devices(), handle).ok_or_else(|| {
+            let message = format!("Level Zero device {:p} is not in this context", handle.0);
+            Error::new(ErrorKind::InvalidArgument, message)
+        })
+    }
+
+    /// Whether `device` can use memory that is on `owner`.
+    pub fn can_access(
+        &self,
+        device: ze_device_handle_t,
+        owner: ze_device_handle_t,
+    ) -> Result<bool> {
+        self.device(device).and(self.device(owner))?;
+        let mut can = 0;
+        // SAFETY: both are devices of this context.
+        unsafe { call!(self.api(), zeDeviceCanAccessPeer(device, owner, &mut can)) }?;
+        Ok(can != 0)
+    }
+
+    /// The driver's figure. Intel's counts this process's allocations only.
+    pub(super) fn free_memory(&self, device: &LevelZeroDevice) -> Option<u64> {
+        if !self.driver().reports_free_memory {
+            return None;
+        }
+        let mut usable = ze_device_usablemem_size_ext_properties_t::default();
+        let mut properties = ze_device_properties_t {
+            pNext: link(&mut usable),
+            ..Default::default()
+        };
+        // SAFETY: the device is this context's, and the driver has the extension.
+        unsafe {
+            call!(
+                self.api(),
+                zeDeviceGetProperties(device.handle, &mut properties)
+            )
+        }
+        .ok()?;
+        Some(usable.currUsableMemSize)
+    }
+
+    /// Waits for all work on every device: any of them may be using a given allocation.
+    pub(super) fn synchronize(&self) -> Result<()> {
+        // SAFETY: the devices are this context's.
+        let wait = |device: &LevelZeroDevice| unsafe {
+            call!(self.api(), zeDeviceSynchronize(device.handle))
+        };
+        self.devices()
+            .iter()
+            .flat_map(LevelZeroDevice::family)
+            .try_for_each(wait)
+    }
+
+    /// What the driver knows of the allocation around `address`, if there is one.
+    pub(super) fn properties_at(
+        &self,
+        address: Address,
+    ) -> Result<Option<ze_memory_allocation_properties_t>> {
+        let mut properties = ze_memory_allocation_properties_t::default();
+        let no_device = std::ptr::null_mut();
+        // SAFETY: the call takes any address.
+        unsafe {
+            call!(
+                self.api(),
+                zeMemGetAllocProperties(
+                    self.handle(),
+                    address.as_ptr(),
+                    &mut properties,
+                    no_device
+                )
+            )
+        }?;
+        Ok((properties.r#type != ZE_MEMORY_TYPE_UNKNOWN).then_some(properties))
+    }
+
+    /// The bytes from `address` to the end of the allocation around it.
+    pub(super) fn length_from(&self, address: Address) -> Result<u64> {
+        let (mut base, mut size) = (std::ptr::null_mut(), 0);
+        // SAFETY: the call takes any address.
+        unsafe {
+            call!(
+                self.api(),
+                zeMemGetAddressRange(self.handle(), address.as_ptr(), &mut base, &mut size)
+            )
+        }?;
+        Ok((size as u64).saturating_sub(address.get().wrapping_sub(base.addr() as u64)))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.owned {
+            // SAFETY: made here, and whatever was made from it held a reference.
+            warn_on_failure(unsafe { call!(self.loader.api(), zeContextDestroy(self.handle)) });
+        }
+    }
+}
+
+fn find(devices: &[LevelZeroDevice], handle: ze_device_handle_t) -> Option<&LevelZeroDevice> {
+    devices
+        .iter()
+        .flat_map(LevelZeroDevice::family)
+        .find(|device| device.handle == handle)
+}

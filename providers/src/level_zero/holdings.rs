@@ -1,0 +1,136 @@
+//! The ranges that a provider holds, and the devices on which they are kept resident.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
+
+use level_zero_sys::ze_device_handle_t;
+
+use super::LevelZeroContext;
+use super::call::{call, warn_on_failure};
+use crate::unwind::lock;
+use crate::{Address, Error, ErrorKind, Result};
+
+/// Every range is resident on every device in `resident_on`, whenever that lock is not written.
+#[derive(Debug, Default)]
+pub(super) struct Holdings {
+    resident_on: RwLock<Vec<ze_device_handle_t>>,
+    ranges: Mutex<BTreeMap<Address, u64>>,
+}
+
+type Placement = (ze_device_handle_t, Address, u64);
+
+impl Holdings {
+    pub fn resident_on(&self) -> RwLockReadGuard<'_, Vec<ze_device_handle_t>> {
+        self.resident_on
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Adds a range that the driver has just given.
+    pub fn insert(&self, context: &LevelZeroContext, address: Address, size: u64) -> Result<()> {
+        let devices = self.resident_on();
+        let placements = devices.iter().map(|&device| (device, address, size));
+        place_all(context, placements, true)?;
+        lock(&self.ranges).insert(address, size);
+        Ok(())
+    }
+
+    /// Gives a range back through `release`, and keeps it if that fails.
+    pub fn remove(&self, address: Address, release: impl FnOnce() -> Result<()>) -> Result<()> {
+        // Forgotten first, because the address can come back at once. The lock is not kept, because
+        // `release` may wait for the device.
+        let size = {
+            let _no_change_of_devices = self.resident_on();
+            lock(&self.ranges)
+                .remove(&address)
+                .ok_or_else(|| not_held(address))?
+        };
+        release().inspect_err(|_| {
+            lock(&self.ranges).insert(address, size);
+        })
+    }
+
+    /// Fails unless a range starts at `address`.
+    pub fn require(&self, address: Address) -> Result<()> {
+        let held = lock(&self.ranges).contains_key(&address);
+        held.then_some(()).ok_or_else(|| not_held(address))
+    }
+
+    /// Starts or stops keeping every range resident on `device`. A failure changes nothing.
+    pub fn set_resident(
+        &self,
+        context: &LevelZeroContext,
+        device: ze_device_handle_t,
+        resident: bool,
+    ) -> Result<()> {
+        let mut devices = self
+            .resident_on
+            .write()
+            .unwrap_or_else(PoisonError::into_inner);
+        if devices.contains(&device) == resident {
+            let is = if resident { "is already" } else { "is not" };
+            let message = format!(
+                "this memory {is} resident on Level Zero device {:p}",
+                device.0
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let ranges = lock(&self.ranges).clone();
+        let placements = ranges
+            .iter()
+            .map(|(&address, &size)| (device, address, size));
+        place_all(context, placements, resident)?;
+        if resident {
+            devices.push(device);
+        } else {
+            devices.retain(|&other| other != device);
+        }
+        Ok(())
+    }
+}
+
+/// Makes resident or evicts: all, or after a failure none.
+fn place_all(
+    context: &LevelZeroContext,
+    placements: impl Iterator<Item = Placement> + Clone,
+    resident: bool,
+) -> Result<()> {
+    for (done, placement) in placements.clone().enumerate() {
+        if let Err(error) = place(context, placement, resident) {
+            for undone in placements.take(done) {
+                warn_on_failure(place(context, undone, !resident));
+            }
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+fn place(
+    context: &LevelZeroContext,
+    (device, address, size): Placement,
+    resident: bool,
+) -> Result<()> {
+    let (api, context, address, size) = (
+        context.api(),
+        context.handle(),
+        address.as_ptr(),
+        size as usize,
+    );
+    // SAFETY: the lock on the devices keeps the range live, and whoever named the device vouched for it.
+    unsafe {
+        match resident {
+            true => call!(
+                api,
+                zeContextMakeMemoryResident(context, device, address, size)
+            ),
+            false => call!(api, zeContextEvictMemory(context, device, address, size)),
+        }
+    }
+}
+
+fn not_held(address: Address) -> Error {
+    let message =
+        format!("{address} is not the start of an allocation of this Level Zero provider");
+    Error::new(ErrorKind::InvalidPointer, message)
+}

@@ -1,0 +1,165 @@
+//! The loader, and the drivers behind it.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt;
+use std::sync::Mutex;
+
+use level_zero_sys::*;
+
+use super::LevelZeroDevice;
+use super::call::{call, link, list, text};
+use crate::unwind::lock;
+use crate::{Error, ErrorKind, FreePolicy, Result};
+
+/// An open and initialised Level Zero loader. It stays loaded until the process ends.
+#[derive(Clone, Copy, Debug)]
+pub struct Loader(&'static Api);
+
+impl Loader {
+    /// The system's loader.
+    pub fn system() -> Result<Self> {
+        // SAFETY: this is the name that the specification gives the loader.
+        unsafe { Self::named(LOADER_NAME.as_ref()) }
+    }
+
+    /// The loader with another name or path.
+    ///
+    /// # Safety
+    ///
+    /// The library must be a Level Zero loader.
+    pub unsafe fn named(name: &OsStr) -> Result<Self> {
+        static OPEN: Mutex<Vec<(OsString, &'static Api)>> = Mutex::new(Vec::new());
+
+        let mut open = lock(&OPEN);
+        let api = match open.iter().find(|(known, _)| known == name) {
+            Some(&(_, api)) => api,
+            None => {
+                // SAFETY: the caller vouches for the library.
+                let api = unsafe { Api::load(name) }.map_err(|cause| {
+                    let message = format!("the Level Zero loader did not load: {cause}");
+                    Error::new(ErrorKind::Unavailable, message)
+                })?;
+                let api = &*Box::leak(Box::new(api));
+                open.push((name.to_owned(), api));
+                api
+            }
+        };
+        drop(open);
+        // SAFETY: the functions are a loader's.
+        unsafe { Self::from_api(api) }
+    }
+
+    /// A runtime's own table of functions, such as those of a statically linked loader.
+    ///
+    /// # Safety
+    ///
+    /// The functions must behave as the Level Zero specification says.
+    pub unsafe fn from_api(api: &'static Api) -> Result<Self> {
+        // SAFETY: any thread may call it, any number of times.
+        unsafe { call!(api, zeInit(ZE_INIT_FLAG_GPU_ONLY)) }?;
+        Ok(Self(api))
+    }
+
+    /// The raw functions.
+    pub fn api(self) -> &'static Api {
+        self.0
+    }
+
+    /// The drivers that have a GPU.
+    pub fn drivers(self) -> Result<Vec<LevelZeroDriver>> {
+        // SAFETY: `list` passes a count, and room for that many.
+        let handles = list(|count, found| unsafe { call!(self.0, zeDriverGet(count, found)) })?;
+        let mut drivers = Vec::new();
+        for handle in handles {
+            // SAFETY: the loader gave the handle.
+            drivers.push(unsafe { LevelZeroDriver::query(self.0, handle) }?);
+        }
+        drivers.retain(|driver| !driver.devices.is_empty());
+        Ok(drivers)
+    }
+}
+
+/// A driver, and what it can do.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct LevelZeroDriver {
+    /// Its handle.
+    pub handle: ze_driver_handle_t,
+    /// Its version as Intel numbers them: the major and minor version of the API, and the build.
+    pub version: [u32; 3],
+    /// Its GPUs.
+    pub devices: Vec<LevelZeroDevice>,
+    free_policies: u32,
+    pub(super) reports_free_memory: bool,
+}
+
+impl LevelZeroDriver {
+    /// # Safety
+    ///
+    /// `handle` is a driver of `api`.
+    unsafe fn query(api: &Api, handle: ze_driver_handle_t) -> Result<Self> {
+        // SAFETY: the handle is valid, and `list` passes a count and room for that many.
+        let (extensions, device_handles) = unsafe {
+            (
+                list(|count, found| {
+                    call!(api, zeDriverGetExtensionProperties(handle, count, found))
+                })?,
+                list(|count, found| call!(api, zeDeviceGet(handle, count, found)))?,
+            )
+        };
+        let has = |name| extensions.iter().any(|found| text(&found.name) == name);
+
+        let mut api_version = 0;
+        let mut properties = ze_driver_properties_t::default();
+        let mut free = ze_driver_memory_free_ext_properties_t::default();
+        if has("ZE_extension_memory_free_policies") {
+            // Older drivers have the extension and its blocking free, but leave this unwritten.
+            free.freePolicies = ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE;
+            properties.pNext = link(&mut free);
+        }
+        // SAFETY: the handle is valid, and the structures outlive the calls.
+        unsafe {
+            call!(api, zeDriverGetApiVersion(handle, &mut api_version))?;
+            call!(api, zeDriverGetProperties(handle, &mut properties))?;
+        }
+
+        let mut devices = Vec::new();
+        for device in device_handles {
+            // SAFETY: the driver gave the handle.
+            devices.push(unsafe { LevelZeroDevice::query(api, device) }?);
+        }
+        devices.retain(|device| device.is_gpu);
+        Ok(Self {
+            handle,
+            version: [
+                api_version >> 16,
+                api_version & 0xffff,
+                properties.driverVersion & 0xffff,
+            ],
+            devices,
+            free_policies: free.freePolicies,
+            reports_free_memory: has("ZE_extension_device_usablemem_size_properties"),
+        })
+    }
+
+    /// Whether it can free memory under `policy`.
+    pub fn supports(&self, policy: FreePolicy) -> bool {
+        policy_flag(policy).is_none_or(|flag| self.free_policies & flag != 0)
+    }
+}
+
+impl fmt::Display for LevelZeroDriver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [major, minor, build] = self.version;
+        write!(f, "Level Zero {major}.{minor}.{build}")
+    }
+}
+
+/// What to pass to `zeMemFreeExt`, or `None` for a plain `zeMemFree`.
+pub(super) fn policy_flag(policy: FreePolicy) -> Option<u32> {
+    match policy {
+        FreePolicy::Blocking => Some(ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE),
+        FreePolicy::Deferred => Some(ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE),
+        FreePolicy::Immediate => None,
+    }
+}

@@ -1,0 +1,354 @@
+//! The provider of device, host and shared memory.
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use level_zero_sys::*;
+
+use super::call::{call, link, returned, warn_on_failure};
+use super::deferred::Deferred;
+use super::holdings::Holdings;
+use super::loader::policy_flag;
+use super::{LevelZeroContext, LevelZeroDevice, virtual_memory};
+use crate::{
+    Address, Error, ErrorKind, FreePolicy, Ipc, MemoryKind, Provider, ProviderInfo, Result,
+    VirtualMemory, os,
+};
+
+const BACKEND: &str = "level-zero";
+
+usmpool_ctl::declare!(usmpool_ctl::Kind::new(
+    usmpool_ctl::PROVIDER,
+    BACKEND,
+    Vec::new
+));
+
+/// The kinds of Level Zero memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum LevelZeroMemory {
+    /// On one device.
+    Device,
+    /// On the host, and reachable from every device of the context.
+    Host,
+    /// Migrated between the host and one device.
+    Shared,
+    /// Shared memory that kernels only read. The host may then use one block while a kernel reads
+    /// its neighbour, so pools put several blocks in one allocation.
+    SharedReadOnly,
+}
+
+/// Memory from a Level Zero driver.
+#[derive(Debug)]
+pub struct LevelZeroProvider {
+    pub(super) info: ProviderInfo,
+    pub(super) context: LevelZeroContext,
+    /// For host memory, the device that opens other processes' memory and gives the free figure.
+    device: Option<LevelZeroDevice>,
+    ordinal: u32,
+    dma_buf: AtomicBool,
+    /// The page size of virtual memory, where the driver has it.
+    pub(super) granularity: Option<u64>,
+    pub(super) holdings: Holdings,
+    deferred: Deferred,
+}
+
+impl LevelZeroProvider {
+    /// Provides `memory` on `device`, one of the context's. Host memory needs no device.
+    pub fn new(
+        context: &LevelZeroContext,
+        memory: LevelZeroMemory,
+        device: Option<ze_device_handle_t>,
+    ) -> Result<Self> {
+        let named = device.map(|handle| context.device(handle)).transpose()?;
+        let device = match (memory, named) {
+            (LevelZeroMemory::Host, _) => {
+                let integrated = context.devices().iter().find(|device| device.integrated);
+                integrated.or(named).or(context.devices().first())
+            }
+            (_, Some(device)) => Some(device),
+            (_, None) => {
+                let message = "Level Zero device and shared memory need a device";
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+        };
+        let granularity = device.filter(|_| memory == LevelZeroMemory::Device);
+        Ok(Self {
+            info: describe(context, memory, device),
+            context: context.clone(),
+            device: device.cloned(),
+            ordinal: 0,
+            dma_buf: false.into(),
+            granularity: granularity
+                .and_then(|device| virtual_memory::granularity(context, device)),
+            holdings: Holdings::default(),
+            deferred: Deferred::default(),
+        })
+    }
+
+    /// Provides `memory` on the GPU numbered `index`, in a context made by [`LevelZeroContext::discover`].
+    pub fn discover(index: usize, memory: LevelZeroMemory) -> Result<Self> {
+        let (context, device) = LevelZeroContext::discover(index)?;
+        Self::new(&context, memory, Some(device))
+    }
+
+    /// Allocates in another of the device's [memories](LevelZeroDevice::memories) than the first.
+    pub fn with_ordinal(mut self, ordinal: u32) -> Result<Self> {
+        let count = self
+            .device
+            .as_ref()
+            .map_or(0, |device| device.memories.len());
+        if count > 0 && ordinal as usize >= count && self.info.kind != MemoryKind::Host {
+            let message =
+                format!("there is no memory with ordinal {ordinal}: the device has {count}");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        self.ordinal = ordinal;
+        Ok(self)
+    }
+
+    /// Its context.
+    pub fn context(&self) -> &LevelZeroContext {
+        &self.context
+    }
+
+    /// Its device. Host memory has none.
+    pub fn device(&self) -> Option<&LevelZeroDevice> {
+        self.device
+            .as_ref()
+            .filter(|_| self.info.kind != MemoryKind::Host)
+    }
+
+    /// Whether new device allocations can be exported as DMA-BUF files.
+    pub fn dma_buf_export(&self) -> bool {
+        self.dma_buf.load(Relaxed)
+    }
+
+    /// Makes later device allocations exportable to other APIs as DMA-BUF files. IPC needs no such thing.
+    pub fn set_dma_buf_export(&self, exportable: bool) {
+        self.dma_buf.store(exportable, Relaxed);
+    }
+
+    /// The devices on which all of this provider's memory is kept resident. At first there are none.
+    pub fn resident_devices(&self) -> Vec<ze_device_handle_t> {
+        self.holdings.resident_on().clone()
+    }
+
+    /// Makes all memory, present and future, resident on `device`, or evicts it from there. It is
+    /// an error if that is so already. A failure changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// `device` is a valid device of the context. It has finished with memory that is evicted.
+    pub unsafe fn set_resident(&self, device: ze_device_handle_t, resident: bool) -> Result<()> {
+        self.holdings.set_resident(&self.context, device, resident)
+    }
+
+    /// The page size of the allocation around `address`, as the driver reports it.
+    pub fn page_size_at(&self, address: Address) -> Result<u64> {
+        let properties = self.context.properties_at(address)?.ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidPointer,
+                format_args!("{address} is not Level Zero memory"),
+            )
+        })?;
+        Ok(properties.pageSize)
+    }
+
+    pub(super) fn device_handle(&self) -> ze_device_handle_t {
+        self.device
+            .as_ref()
+            .map(|device| device.handle)
+            .unwrap_or_default()
+    }
+
+    /// Drivers crash on these, or report success. A handle refuses them first, with the numbers.
+    fn check(&self, size: u64, align: u64) -> Result<()> {
+        let kind = if size == 0 {
+            ErrorKind::InvalidArgument
+        } else if !align.is_power_of_two() {
+            ErrorKind::InvalidAlignment
+        } else if size > self.info.total_memory || align > self.info.max_alignment {
+            ErrorKind::TooLarge
+        } else {
+            return Ok(());
+        };
+        let driver = &self.info.driver;
+        Err(Error::new(
+            kind,
+            format_args!("{driver} can't give {size} bytes aligned to {align}"),
+        ))
+    }
+
+    fn driver_allocate(&self, size: u64, align: u64) -> Result<Address> {
+        let mut extensions = null_mut();
+        let mut relaxed = ze_relaxed_allocation_limits_exp_desc_t::default();
+        if size > self.info.max_allocation {
+            relaxed.flags = ZE_RELAXED_ALLOCATION_LIMITS_EXP_FLAG_MAX_SIZE;
+            extensions = link(&mut relaxed);
+        }
+        let mut export = ze_external_memory_export_desc_t {
+            pNext: extensions,
+            ..Default::default()
+        };
+        if self.info.kind == MemoryKind::Device && self.dma_buf_export() {
+            export.flags = ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF;
+            extensions = link(&mut export);
+        }
+        let on_device = ze_device_mem_alloc_desc_t {
+            pNext: extensions,
+            ordinal: self.ordinal,
+            ..Default::default()
+        };
+        let mut on_host = ze_host_mem_alloc_desc_t::default();
+
+        let (api, context, device) = (
+            self.context.api(),
+            self.context.handle(),
+            self.device_handle(),
+        );
+        let (size, align, mut pointer) = (size as usize, align as usize, null_mut());
+        // SAFETY: the handles are valid, the numbers are checked, and the extensions outlive the call.
+        unsafe {
+            match self.info.kind {
+                MemoryKind::Device => call!(
+                    api,
+                    zeMemAllocDevice(context, &on_device, size, align, device, &mut pointer)
+                ),
+                MemoryKind::Shared => call!(
+                    api,
+                    zeMemAllocShared(
+                        context,
+                        &on_device,
+                        &on_host,
+                        size,
+                        align,
+                        device,
+                        &mut pointer
+                    )
+                ),
+                MemoryKind::Host => {
+                    on_host.pNext = extensions;
+                    call!(
+                        api,
+                        zeMemAllocHost(context, &on_host, size, align, &mut pointer)
+                    )
+                }
+            }
+        }?;
+        returned("zeMemAlloc", pointer)
+    }
+
+    /// # Safety
+    ///
+    /// `address` is as the driver returned it, and not yet freed.
+    unsafe fn driver_free(&self, address: Address, policy: FreePolicy) -> Result<()> {
+        let (api, context) = (self.context.api(), self.context.handle());
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            match policy_flag(policy) {
+                None => call!(api, zeMemFree(context, address.as_ptr())),
+                Some(flag) => {
+                    let how = ze_memory_free_ext_desc_t {
+                        freePolicy: flag,
+                        ..Default::default()
+                    };
+                    call!(api, zeMemFreeExt(context, &how, address.as_ptr()))
+                }
+            }
+        };
+        match result {
+            // At exit the loader may go first, and takes the memory with it.
+            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(()),
+            other => other,
+        }
+    }
+}
+
+fn describe(
+    context: &LevelZeroContext,
+    memory: LevelZeroMemory,
+    device: Option<&LevelZeroDevice>,
+) -> ProviderInfo {
+    let kind = match memory {
+        LevelZeroMemory::Device => MemoryKind::Device,
+        LevelZeroMemory::Host => MemoryKind::Host,
+        LevelZeroMemory::Shared | LevelZeroMemory::SharedReadOnly => MemoryKind::Shared,
+    };
+    let mut info = ProviderInfo::new(BACKEND, kind);
+    info.driver = context.driver().to_string();
+    info.max_alignment = 2 << 20;
+    if kind == MemoryKind::Host {
+        let limits = context.devices().iter().map(|device| device.max_allocation);
+        info.total_memory = os::physical_memory();
+        info.max_allocation = limits.min().unwrap_or(info.total_memory);
+        (info.min_block, info.page_size) = (256, os::page_size());
+    } else if let Some(device) = device {
+        info.total_memory = device.capacity().unwrap_or(info.total_memory);
+        info.max_allocation = device.max_allocation;
+        (info.min_block, info.page_size) = (512, 64 << 10);
+        info.whole_allocations = memory == LevelZeroMemory::Shared && !device.shares_concurrently;
+    }
+    let takes_its_memory = |device: &&LevelZeroDevice| match kind {
+        MemoryKind::Device => true,
+        MemoryKind::Host => device.integrated,
+        // Only a device that pages on demand can oversubscribe.
+        MemoryKind::Shared => device.integrated || !device.pages_on_demand,
+    };
+    info.device = device
+        .filter(takes_its_memory)
+        .and_then(LevelZeroDevice::for_budget);
+    info
+}
+
+// SAFETY: each allocation is the driver's own, and only its start is ever passed back.
+unsafe impl Provider for LevelZeroProvider {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        self.check(size, align)?;
+        let address = self.driver_allocate(size, align)?;
+        self.holdings
+            .insert(&self.context, address, size)
+            .inspect_err(|_| {
+                // SAFETY: just allocated, and never handed out.
+                warn_on_failure(unsafe { self.driver_free(address, FreePolicy::Immediate) });
+            })?;
+        Ok(address)
+    }
+
+    unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
+        // SAFETY: `remove` runs this only for the start of a live allocation. The driver would take
+        // any address within one, and free the whole.
+        let free = || unsafe { self.driver_free(address, policy) };
+        self.holdings.remove(address, || match policy {
+            FreePolicy::Deferred => self.deferred.track(&self.context, address, size, free),
+            _ => free(),
+        })
+    }
+
+    fn supports(&self, policy: FreePolicy) -> bool {
+        self.context.driver().supports(policy)
+    }
+
+    fn deferred_bytes(&self, wait: bool) -> u64 {
+        self.deferred.bytes(&self.context, wait)
+    }
+
+    fn free_memory(&self) -> Option<u64> {
+        let charged = self
+            .device
+            .as_ref()
+            .filter(|_| self.info.device.is_some())?;
+        self.context.free_memory(charged)
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.granularity.map(|_| self as _)
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        (self.info.kind != MemoryKind::Shared).then_some(self)
+    }
+}
