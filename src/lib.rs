@@ -2,5 +2,7 @@
 
 pub mod ctl;
 
+pub mod discovery;
+
 pub use usmpool_pools::*;
 pub use usmpool_providers::*;
