@@ -1,6 +1,7 @@
 //! A memory-pool allocator for GPU runtimes.
 
 pub mod ctl;
+pub mod record;
 
 pub mod discovery;
 

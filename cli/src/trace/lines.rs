@@ -1,0 +1,53 @@
+//! The lines of a text trace.
+
+use super::{Flaw, MAX_LINE_BYTES};
+
+/// A line that is neither blank nor a comment.
+#[derive(Clone, Copy)]
+pub(super) struct Line<'a> {
+    pub(super) number: usize,
+    /// Without a trailing comment or surrounding space.
+    pub(super) text: &'a str,
+    /// False for a last line that nothing ends, which may have been cut.
+    pub(super) ended: bool,
+}
+
+pub(super) fn lines(text: &str) -> impl Iterator<Item = Result<Line<'_>, Flaw>> {
+    let mut rest = text;
+    let mut number = 0;
+    std::iter::from_fn(move || {
+        while !rest.is_empty() {
+            number += 1;
+            let end = rest
+                .bytes()
+                .take(MAX_LINE_BYTES + 1)
+                .position(|byte| byte == b'\n' || byte == b'\r');
+            if end.is_none() && rest.len() > MAX_LINE_BYTES {
+                rest = "";
+                return Some(Err(Flaw::at(
+                    number,
+                    format!("the line is longer than {MAX_LINE_BYTES} bytes"),
+                )));
+            }
+            let (line, after) = rest.split_at(end.unwrap_or(rest.len()));
+            rest = after
+                .strip_prefix("\r\n")
+                .or(after.get(1..))
+                .unwrap_or_default();
+            let length = line
+                .bytes()
+                .position(|byte| byte == b'#')
+                .unwrap_or(line.len());
+            // Files joined with `cat` have a byte-order mark at each seam.
+            let text = line[..length].trim_start_matches('\u{feff}').trim();
+            if !text.is_empty() {
+                return Some(Ok(Line {
+                    number,
+                    text,
+                    ended: end.is_some(),
+                }));
+            }
+        }
+        None
+    })
+}

@@ -1,0 +1,145 @@
+//! The CSV log of RMM's logging adaptor: `Thread,Time,Action,Pointer,Size,Stream`.
+
+use super::Flaw;
+use super::builder::Builder;
+use super::by_address::{Action, Log, Record};
+use super::lines::{Line, lines};
+use super::text::number;
+use crate::quoted;
+
+/// Spreadsheets save with any of these. No field of the log holds one.
+const DELIMITERS: [char; 3] = [',', ';', '\t'];
+/// How far down the header may be, below titles or a program's own output.
+const HEADER_LINES: usize = 20;
+
+struct Columns {
+    delimiter: char,
+    count: usize,
+    action: usize,
+    pointer: usize,
+    size: usize,
+    stream: usize,
+}
+
+impl Columns {
+    fn of(header: &str) -> Option<Self> {
+        DELIMITERS.into_iter().find_map(|delimiter| {
+            let find = |name: &str| {
+                fields(header, delimiter).position(|field| field.eq_ignore_ascii_case(name))
+            };
+            Some(Self {
+                delimiter,
+                count: fields(header, delimiter).count(),
+                action: find("Action")?,
+                pointer: find("Pointer")?,
+                size: find("Size")?,
+                stream: find("Stream")?,
+            })
+        })
+    }
+}
+
+fn fields(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
+    line.split(delimiter)
+        .map(|field| field.trim().trim_matches('"'))
+}
+
+fn header(text: &str) -> Option<(usize, Columns)> {
+    let mut first = lines(text).take(HEADER_LINES).flatten();
+    first.find_map(|line| Some((line.number, Columns::of(line.text)?)))
+}
+
+pub(super) fn is_log(text: &str) -> bool {
+    header(text).is_some()
+}
+
+pub(super) fn read(text: &str, builder: &mut Builder<'_>) -> Result<(), Flaw> {
+    let (header_line, columns) = header(text).ok_or("the header is missing".to_owned())?;
+    let mut log = Log::default();
+    for line in lines(text) {
+        let line = line?;
+        if line.number > header_line {
+            match row(line, &columns, &mut log, builder) {
+                Err(_) if !line.ended && is_partial(line, &columns) => {
+                    builder.cut_short(line.number - 1)
+                }
+                outcome => outcome.map_err(|cause| Flaw::at(line.number, cause))?,
+            }
+        }
+    }
+    Ok(log.build(builder, 0, &mut Default::default())?)
+}
+
+fn is_partial(line: Line<'_>, columns: &Columns) -> bool {
+    let last = fields(line.text, columns.delimiter).nth(columns.count - 1);
+    last.is_none_or(|field| field.is_empty() || field == "0x")
+}
+
+fn row(
+    line: Line<'_>,
+    columns: &Columns,
+    log: &mut Log,
+    builder: &mut Builder<'_>,
+) -> Result<(), String> {
+    let row: Vec<_> = fields(line.text, columns.delimiter).collect();
+    let filled = row
+        .iter()
+        .rposition(|field| !field.is_empty())
+        .map_or(0, |last| last + 1);
+    if filled == 0 {
+        return Ok(());
+    }
+    if filled > columns.count
+        || row.len()
+            <= columns
+                .action
+                .max(columns.pointer)
+                .max(columns.size)
+                .max(columns.stream)
+    {
+        return Err(format!(
+            "the row has {filled} fields, and the header {}",
+            columns.count
+        ));
+    }
+    let action = match &*row[columns.action].to_ascii_lowercase() {
+        "allocate" => Action::Allocate,
+        "free" => Action::Free,
+        "allocate failure" => {
+            return builder.refused(number(row[columns.size], "size in bytes")?, 0);
+        }
+        // Logs joined with `cat` repeat the header.
+        "action" => return Ok(()),
+        _ => {
+            return Err(format!(
+                "the action must be allocate, free or allocate failure, not {}",
+                quoted(row[columns.action])
+            ));
+        }
+    };
+    let record = Record {
+        action,
+        address: pointer(row[columns.pointer], "pointer")?,
+        size: number(row[columns.size], "size in bytes")?,
+        stream: pointer(row[columns.stream], "stream")?,
+    };
+    // A request for no bytes gets a null pointer.
+    if record.address == 0 {
+        Ok(())
+    } else {
+        log.push(record)
+    }
+}
+
+/// As `%p` or a C++ stream writes it.
+fn pointer(text: &str, what: &str) -> Result<u64, String> {
+    if text == "(nil)" {
+        return Ok(0);
+    }
+    let digits = text
+        .strip_prefix("0x")
+        .or(text.strip_prefix("0X"))
+        .unwrap_or(text);
+    u64::from_str_radix(digits, 16)
+        .map_err(|_| format!("the {what} must be hexadecimal, not {}", quoted(text)))
+}
