@@ -2,6 +2,8 @@
 
 use std::any::Any;
 
+use usmpool_ctl::Knobs;
+
 use crate::{Address, Error, Result};
 
 /// Where memory lives.
@@ -135,6 +137,12 @@ pub unsafe trait Provider: Any + Send + Sync {
         policy != FreePolicy::Deferred
     }
 
+    /// Says why [`supports`](Self::supports) does not accept `policy`.
+    fn policy_refusal(&self, policy: FreePolicy) -> Error {
+        let feature = format!("the {policy:?} free policy").to_lowercase();
+        Error::unsupported(feature, &self.info().driver)
+    }
+
     /// How many bytes of deferred frees are not yet known to be complete. With `wait`, first waits
     /// for as many as it can.
     fn deferred_bytes(&self, _wait: bool) -> u64 {
@@ -179,6 +187,11 @@ pub unsafe trait Provider: Any + Send + Sync {
     /// Sharing with other processes, if the driver has it.
     fn ipc(&self) -> Option<&dyn Ipc> {
         None
+    }
+
+    /// Its own ctl paths, beside those that every provider has.
+    fn knobs(&self) -> Knobs<'_> {
+        Knobs::none()
     }
 }
 

@@ -169,7 +169,8 @@ fn facts(table: Table<Shared>) -> Table<Shared> {
 
 impl HasKnobs for Shared {
     fn knobs(&self) -> Knobs<'_> {
-        KNOBS.on(self)
+        let own = self.backend.call(|_| Ok(self.backend.0.knobs()));
+        KNOBS.on(self).and(own.unwrap_or_default())
     }
 }
 

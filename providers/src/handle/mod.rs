@@ -17,7 +17,7 @@ pub use pressure::PressureHook;
 
 use crate::budget::{Budget, PoolList};
 use crate::unwind::catch_panic;
-use crate::{Error, FreePolicy, Provider, ProviderInfo, Result};
+use crate::{FreePolicy, Provider, ProviderInfo, Result};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -170,10 +170,11 @@ impl Shared {
     }
 
     fn set_free_policy(&self, policy: FreePolicy) -> Result<()> {
-        if !self.backend.call(|backend| Ok(backend.supports(policy)))? {
-            let feature = format!("the {policy:?} free policy").to_lowercase();
-            return Err(Error::unsupported(feature, &self.info.driver));
-        }
+        self.backend
+            .call(|backend| match backend.supports(policy) {
+                true => Ok(()),
+                false => Err(backend.policy_refusal(policy)),
+            })?;
         self.policy.store(policy as u8, Relaxed);
         Ok(())
     }
