@@ -1,8 +1,9 @@
 //! Deferred frees, for drivers that have none: allocations wait here behind events.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use crate::unwind::lock;
 use crate::{Address, EventHandle, Result};
 
 struct Waiting {
@@ -79,8 +80,4 @@ impl DeferredFrees {
         }
         self.bytes.load(Ordering::Relaxed)
     }
-}
-
-fn lock(list: &Mutex<Vec<Waiting>>) -> MutexGuard<'_, Vec<Waiting>> {
-    list.lock().unwrap_or_else(PoisonError::into_inner)
 }

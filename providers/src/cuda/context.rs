@@ -99,10 +99,18 @@ impl CudaContext {
         &self.0.device
     }
 
-    /// Waits for all work in the context.
+    /// Waits for all work in the context. A graph that is being captured survives, unless the
+    /// device is full.
     pub fn synchronize(&self) -> Result<()> {
-        // SAFETY: it acts on the current context.
-        ok_if_gone(self.run(|driver| unsafe { call!(driver, cuCtxSynchronize()) }))
+        let mut scratch = 0;
+        // `cuCtxSynchronize` breaks every capture in the context. A free waits too, and does not.
+        // SAFETY: `scratch` is writable, and is freed only if it was allocated.
+        ok_if_gone(self.run(|driver| unsafe {
+            match call!(driver, cuMemAlloc_v2(&mut scratch, 1)) {
+                Ok(()) => call!(driver, cuMemFree_v2(scratch)),
+                Err(_) => call!(driver, cuCtxSynchronize()),
+            }
+        }))
     }
 
     pub(super) fn driver(&self) -> &'static Driver {

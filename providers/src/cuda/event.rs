@@ -2,10 +2,11 @@
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::CudaContext;
 use super::driver::{Driver, ERROR_NOT_READY, Handle, call, ok_if_gone, warn_if_failed};
+use crate::unwind::lock;
 use crate::{Error, ErrorKind, Event, EventHandle, Result};
 
 const EVENT_DISABLE_TIMING: u32 = 2;
@@ -55,7 +56,7 @@ impl EventSource {
     }
 
     fn spare(&self) -> MutexGuard<'_, Vec<Handle>> {
-        self.spare.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.spare)
     }
 
     /// An unfinished event may be recorded again: waits already queued keep the old meaning.

@@ -1,13 +1,14 @@
 //! Reserved ranges backed by chunks of device memory, and the peers that may use them.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use super::CudaContext;
 use super::driver::{
     Access, ChunkProperties, Driver, Handle, Location, call, ok_if_gone, warn_if_failed,
 };
 use super::provider::non_null;
+use crate::unwind::lock;
 use crate::{Address, Chunk, Result, VirtualMemory};
 
 const ALLOCATION_PINNED: i32 = 1;
@@ -107,7 +108,7 @@ impl CudaVirtualMemory {
     }
 
     fn mappings(&self) -> MutexGuard<'_, Mappings> {
-        self.mappings.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.mappings)
     }
 }
 

@@ -2,20 +2,21 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cl3::ext as cl;
 
 use super::object::{CONTEXT, Object, QUEUE, failed};
 use super::{OpenClDevice, OpenClQueue};
+use crate::unwind::lock;
 use crate::{Error, ErrorKind, EventHandle, Result, Stream};
 
 type WaitCallback = Arc<dyn Fn() -> Result<()> + Send + Sync>;
 
 /// An OpenCL context with one of its devices. Clones are cheap, and providers hold one.
 ///
-/// OpenCL can't list a context's queues, and `clSVMFree` waits for nothing. So a free of SVM waits
-/// for the queues that were made or adopted here, and for the wait callback.
+/// OpenCL can't list a context's queues, and `clSVMFree` waits for nothing. So a blocking free
+/// waits for the queues that were made or adopted here, and for the wait callback.
 #[derive(Clone)]
 pub struct OpenClContext(Arc<Inner>);
 
@@ -150,7 +151,7 @@ impl OpenClContext {
         Ok(())
     }
 
-    /// Sets what a blocking free of SVM calls, on any thread, to wait for the runtime's work.
+    /// Sets what a blocking free calls, on any thread, to wait for the runtime's work.
     pub fn set_wait_callback(&self, wait: impl Fn() -> Result<()> + Send + Sync + 'static) {
         let previous = self.work().callback.replace(Arc::new(wait));
         drop(previous);
@@ -182,6 +183,6 @@ impl OpenClContext {
     }
 
     fn work(&self) -> MutexGuard<'_, Work> {
-        self.0.work.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.work)
     }
 }

@@ -94,12 +94,14 @@ impl OpenClProvider {
     ///
     /// `address` is a live allocation of this provider; unless `wait`, the device has finished with it.
     unsafe fn release(&self, address: Address, wait: bool) -> Result<()> {
+        // For USM too: on Intel's CPU driver, the blocking free misses a kernel that was given the
+        // pointer as SVM.
+        if wait {
+            self.context.finish()?;
+        }
         if let Some(usm) = &self.usm {
             // SAFETY: the caller vouches for the address.
             return unsafe { usm.free(&self.context, address, wait) };
-        }
-        if wait {
-            self.context.finish()?;
         }
         // SAFETY: the caller vouches for the address, and no work uses it any more.
         unsafe { cl3::memory::svm_free(self.context.as_raw(), address.as_ptr()) }

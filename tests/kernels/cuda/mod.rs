@@ -1,0 +1,5 @@
+//! CUDA, on the first GPU.
+
+mod provider;
+mod rig;
+mod streams;

@@ -1,0 +1,5 @@
+//! OpenCL. `driver` runs on every driver; the rest need one that runs kernels.
+
+mod driver;
+mod frees;
+mod rig;
