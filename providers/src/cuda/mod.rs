@@ -19,6 +19,8 @@ mod event;
 mod ipc;
 mod provider;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod virtual_memory;
 
 pub use context::CudaContext;

@@ -46,13 +46,10 @@ fn a_runtime_lends_or_gives_its_event() {
     let gate = CudaQueue::on(stream.clone()).gate();
     let raw = inside(&gpu.context, || created!(cuEventCreate(0 => u32)));
     cu!(cuEventRecord(raw => Raw, stream.as_raw() => Raw));
-    // SAFETY: the event outlives this statement.
-    assert!(
-        !unsafe { CudaEvent::adopt(&gpu.context, raw) }
-            .unwrap()
-            .is_complete()
-            .unwrap()
-    );
+    // SAFETY: the handle is dropped before the event is given away.
+    let lent = unsafe { CudaEvent::adopt(&gpu.context, raw) }.unwrap();
+    assert!(!lent.is_complete().unwrap());
+    drop(lent);
     // SAFETY: nothing else uses it now.
     let given = unsafe { CudaEvent::take(&gpu.context, raw) }.unwrap();
     gate.blocks(|| given.wait().unwrap());

@@ -113,7 +113,10 @@ fn relaxed_limits_lift_the_largest_allocation_on_intel_gpus_only() {
         }
         assert!(refusal.to_string().contains("relaxed_limits"), "{refusal}");
         let relaxed = allocate_and_free(&provider, over, 0).map_err(|error| error.kind());
-        assert_eq!(relaxed, driver.is_neo().then_some(()).ok_or(ErrorKind::TooLarge));
+        assert_eq!(
+            relaxed,
+            driver.is_neo().then_some(()).ok_or(ErrorKind::TooLarge)
+        );
     });
 }
 
