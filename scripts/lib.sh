@@ -50,3 +50,18 @@ run_steps() {
     echo "steps: $passed passed, $failed failed, $skipped skipped"
     ((failed == 0))
 }
+
+# on_drivers 'DRIVER...' ARGUMENT...: runs `cargo test ARGUMENT...` on each driver that is there.
+# The step is skipped if none is.
+on_drivers() {
+    local drivers=$1 driver status ran=0
+    shift
+    for driver in $drivers; do
+        echo "---- $driver"
+        status=0
+        "$ROOT/scripts/with-driver" "$driver" cargo test --quiet --workspace "$@" || status=$?
+        ((status == 0 || status == SKIPPED)) || exit "$status"
+        ((status == SKIPPED)) || ran=1
+    done
+    ((ran)) || exit "$SKIPPED"
+}

@@ -128,6 +128,9 @@ functions! {
     );
     zeCommandListDestroy(list: List);
     zeCommandListAppendBarrier(list: List, signal: Event, wait_count: u32, waits: *mut Event);
+    zeCommandListAppendWriteGlobalTimestamp(
+        list: List, target: *mut u64, signal: Event, wait_count: u32, waits: *mut Event
+    );
 
     zeEventPoolCreate(
         context: Context, description: *const ze_event_pool_desc_t,

@@ -69,9 +69,6 @@ macro_rules! structures {
 
 structures! {
     ze_driver_properties_t = ZE_STRUCTURE_TYPE_DRIVER_PROPERTIES { uuid: [u8; 16], driverVersion: u32 }
-    ze_driver_memory_free_ext_properties_t = ZE_STRUCTURE_TYPE_DRIVER_MEMORY_FREE_EXT_PROPERTIES {
-        freePolicies: u32
-    }
     ze_driver_extension_properties_t { name: [u8; 256], version: u32 }
 
     ze_device_properties_t = ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES {

@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use level_zero_sys::*;
 
-use super::call::{call, link, warn_on_failure};
+use super::call::{call, link, returned, warn_on_failure};
 use super::{LevelZeroDevice, LevelZeroDriver, Loader};
 use crate::unwind::lock;
-use crate::{Address, Error, ErrorKind, Result};
+use crate::{Address, Error, ErrorKind, FreePolicy, Result};
 
 /// A Level Zero context with its devices. Clones share it, and providers keep it alive.
 #[derive(Clone, Debug)]
@@ -159,7 +159,62 @@ impl LevelZeroContext {
         Ok(can != 0)
     }
 
-    /// The driver's figure. Intel's counts this process's allocations only.
+    /// Whether the driver can free memory under `policy`.
+    pub fn supports(&self, policy: FreePolicy) -> bool {
+        let has_policies = self.driver().has_free_policies;
+        match policy {
+            FreePolicy::Immediate => true,
+            FreePolicy::Blocking => has_policies,
+            FreePolicy::Deferred => has_policies && self.defers_a_free(),
+        }
+    }
+
+    /// Drivers, old and new, leave their list of policies unwritten, so only a trial tells.
+    fn defers_a_free(&self) -> bool {
+        let mut byte = std::ptr::null_mut();
+        // SAFETY: the context is valid, and the byte is freed once, unused.
+        unsafe {
+            let allocated = call!(
+                self.api(),
+                zeMemAllocHost(self.handle(), &Default::default(), 1, 0, &mut byte)
+            );
+            let byte = allocated.and_then(|()| returned("zeMemAllocHost", byte));
+            byte.and_then(|byte| {
+                let deferred = self.free(byte, FreePolicy::Deferred);
+                deferred.inspect_err(|_| warn_on_failure(self.free(byte, FreePolicy::Immediate)))
+            })
+            .is_ok()
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `address` is as the driver returned it, and not yet freed.
+    pub(super) unsafe fn free(&self, address: Address, policy: FreePolicy) -> Result<()> {
+        let (api, context, pointer) = (self.api(), self.handle(), address.as_ptr());
+        let with = |flag| ze_memory_free_ext_desc_t {
+            freePolicy: flag,
+            ..Default::default()
+        };
+        let blocking = with(ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE);
+        let deferred = with(ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE);
+        // SAFETY: the caller's promise.
+        let result = unsafe {
+            match policy {
+                FreePolicy::Immediate => call!(api, zeMemFree(context, pointer)),
+                FreePolicy::Blocking => call!(api, zeMemFreeExt(context, &blocking, pointer)),
+                FreePolicy::Deferred => call!(api, zeMemFreeExt(context, &deferred, pointer)),
+            }
+        };
+        match result {
+            // At exit the loader may go first, and takes the memory with it.
+            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(()),
+            other => other,
+        }
+    }
+
+    /// The driver's figure. Intel's follows the whole system on an integrated GPU, but on a
+    /// discrete one only this process.
     pub(super) fn free_memory(&self, device: &LevelZeroDevice) -> Option<u64> {
         if !self.driver().reports_free_memory {
             return None;

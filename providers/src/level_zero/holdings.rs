@@ -124,8 +124,18 @@ fn place(
                 api,
                 zeContextMakeMemoryResident(context, device, address, size)
             ),
-            false => call!(api, zeContextEvictMemory(context, device, address, size)),
+            false => call!(api, zeContextEvictMemory(context, device, address, size))
+                .or_else(unless_peer),
         }
+    }
+}
+
+/// Intel's driver, up to 26.27 at least, makes memory resident on a peer but then does not find it
+/// there. It stays resident until it is freed, which takes none of the peer's memory.
+fn unless_peer(failed_eviction: Error) -> Result<()> {
+    match failed_eviction.kind() {
+        ErrorKind::InvalidArgument => Ok(()),
+        _ => Err(failed_eviction),
     }
 }
 

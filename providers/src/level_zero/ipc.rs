@@ -3,16 +3,31 @@
 //! A handle is the driver's, followed by the exporter's process id. On Linux the driver's begins
 //! with a file descriptor, which older drivers leave to the program to carry across.
 
-use std::os::fd::AsRawFd;
+use std::sync::Mutex;
 
 use level_zero_sys::*;
 
-use super::LevelZeroProvider;
 use super::call::{call, returned, warn_on_failure};
-use crate::{Address, Error, ErrorKind, Ipc, Result, os};
+use super::{LevelZeroContext, LevelZeroProvider};
+use crate::unwind::lock;
+use crate::{Address, Error, ErrorKind, Ipc, MemoryKind, Result, os};
 
 const NATIVE_SIZE: usize = size_of::<ze_ipc_mem_handle_t>();
 const HANDLE_SIZE: usize = NATIVE_SIZE + size_of::<u32>();
+
+/// Earlier drivers open host memory as device memory, which the host can't touch.
+const FIRST_WITH_HOST_IPC: [u32; 3] = [1, 3, 25593];
+
+/// Held while the driver may open or close a buffer's file, as [`os::lend_file`] requires.
+static FILES: Mutex<()> = Mutex::new(());
+
+pub(super) fn is_offered(context: &LevelZeroContext, kind: MemoryKind) -> bool {
+    match kind {
+        MemoryKind::Device => true,
+        MemoryKind::Host => context.driver().version >= FIRST_WITH_HOST_IPC,
+        MemoryKind::Shared => false,
+    }
+}
 
 fn parse(handle: &[u8]) -> Result<(ze_ipc_mem_handle_t, u32)> {
     let parts = handle.split_first_chunk().and_then(|(&data, process)| {
@@ -30,6 +45,24 @@ fn parse(handle: &[u8]) -> Result<(ze_ipc_mem_handle_t, u32)> {
     })
 }
 
+impl LevelZeroProvider {
+    fn check_opened(&self, address: Address, size: u64) -> Result<()> {
+        let length = self.context.length_from(address)?;
+        let found = self
+            .context
+            .properties_at(address)?
+            .map(|properties| properties.r#type);
+        let message = if length < size {
+            format!("an IPC handle claims {size} bytes, but its memory has {length}")
+        } else if self.info.host_accessible && found == Some(ZE_MEMORY_TYPE_DEVICE) {
+            "a provider of host memory can't open a handle of device memory".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::InvalidArgument, message))
+    }
+}
+
 impl Ipc for LevelZeroProvider {
     fn handle_size(&self) -> usize {
         HANDLE_SIZE
@@ -38,6 +71,7 @@ impl Ipc for LevelZeroProvider {
     fn export(&self, address: Address, _size: u64) -> Result<Vec<u8>> {
         self.holdings.require(address)?;
         let (api, mut native) = (self.context.api(), ze_ipc_mem_handle_t::default());
+        let _turn = lock(&FILES);
         // SAFETY: the address starts a live allocation.
         unsafe {
             call!(
@@ -67,7 +101,6 @@ impl Ipc for LevelZeroProvider {
         let (mut native, exporter) = parse(handle)?;
         let [a, b, c, d, ..] = native.data;
         let file = os::file_of_process(exporter, i32::from_ne_bytes([a, b, c, d]))?;
-        native.data[..4].copy_from_slice(&file.as_raw_fd().to_ne_bytes());
 
         let (api, context, device) = (
             self.context.api(),
@@ -75,22 +108,23 @@ impl Ipc for LevelZeroProvider {
             self.device_handle(),
         );
         let mut pointer = std::ptr::null_mut();
-        // SAFETY: the handles are valid, and the kernel checks that the file is a GPU buffer.
-        unsafe {
-            call!(
-                api,
-                zeMemOpenIpcHandle(context, device, native, 0, &mut pointer)
-            )
-        }?;
+        let _turn = lock(&FILES);
+        // Whether the driver closes the file depends on its version and on the kind of memory.
+        os::lend_file(file, |descriptor| {
+            native.data[..4].copy_from_slice(&descriptor.to_ne_bytes());
+            // SAFETY: the handles are valid, and the kernel checks that the file is a GPU buffer.
+            unsafe {
+                call!(
+                    api,
+                    zeMemOpenIpcHandle(context, device, native, 0, &mut pointer)
+                )
+            }
+        })?;
         let address = returned("zeMemOpenIpcHandle", pointer)?;
-
-        let length = self.context.length_from(address).unwrap_or(0);
-        if length < size {
+        self.check_opened(address, size).inspect_err(|_| {
             // SAFETY: just opened, and never handed out.
             warn_on_failure(unsafe { self.close(address, size) });
-            let message = format!("an IPC handle claims {size} bytes, but its memory has {length}");
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
+        })?;
         Ok(address)
     }
 

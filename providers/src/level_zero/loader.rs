@@ -7,9 +7,9 @@ use std::sync::Mutex;
 use level_zero_sys::*;
 
 use super::LevelZeroDevice;
-use super::call::{call, link, list, text};
+use super::call::{call, list, text};
 use crate::unwind::lock;
-use crate::{Error, ErrorKind, FreePolicy, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// An open and initialised Level Zero loader. It stays loaded until the process ends.
 #[derive(Clone, Copy, Debug)]
@@ -89,7 +89,7 @@ pub struct LevelZeroDriver {
     pub version: [u32; 3],
     /// Its GPUs.
     pub devices: Vec<LevelZeroDevice>,
-    free_policies: u32,
+    pub(super) has_free_policies: bool,
     pub(super) reports_free_memory: bool,
 }
 
@@ -111,13 +111,7 @@ impl LevelZeroDriver {
 
         let mut api_version = 0;
         let mut properties = ze_driver_properties_t::default();
-        let mut free = ze_driver_memory_free_ext_properties_t::default();
-        if has("ZE_extension_memory_free_policies") {
-            // Older drivers have the extension and its blocking free, but leave this unwritten.
-            free.freePolicies = ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE;
-            properties.pNext = link(&mut free);
-        }
-        // SAFETY: the handle is valid, and the structures outlive the calls.
+        // SAFETY: the handle is valid.
         unsafe {
             call!(api, zeDriverGetApiVersion(handle, &mut api_version))?;
             call!(api, zeDriverGetProperties(handle, &mut properties))?;
@@ -137,14 +131,9 @@ impl LevelZeroDriver {
                 properties.driverVersion & 0xffff,
             ],
             devices,
-            free_policies: free.freePolicies,
+            has_free_policies: has("ZE_extension_memory_free_policies"),
             reports_free_memory: has("ZE_extension_device_usablemem_size_properties"),
         })
-    }
-
-    /// Whether it can free memory under `policy`.
-    pub fn supports(&self, policy: FreePolicy) -> bool {
-        policy_flag(policy).is_none_or(|flag| self.free_policies & flag != 0)
     }
 }
 
@@ -152,14 +141,5 @@ impl fmt::Display for LevelZeroDriver {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [major, minor, build] = self.version;
         write!(f, "Level Zero {major}.{minor}.{build}")
-    }
-}
-
-/// What to pass to `zeMemFreeExt`, or `None` for a plain `zeMemFree`.
-pub(super) fn policy_flag(policy: FreePolicy) -> Option<u32> {
-    match policy {
-        FreePolicy::Blocking => Some(ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE),
-        FreePolicy::Deferred => Some(ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE),
-        FreePolicy::Immediate => None,
     }
 }

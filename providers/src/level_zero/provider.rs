@@ -8,8 +8,7 @@ use level_zero_sys::*;
 use super::call::{call, link, returned, warn_on_failure};
 use super::deferred::Deferred;
 use super::holdings::Holdings;
-use super::loader::policy_flag;
-use super::{LevelZeroContext, LevelZeroDevice, virtual_memory};
+use super::{LevelZeroContext, LevelZeroDevice, ipc, virtual_memory};
 use crate::{
     Address, Error, ErrorKind, FreePolicy, Ipc, MemoryKind, Provider, ProviderInfo, Result,
     VirtualMemory, os,
@@ -237,31 +236,6 @@ impl LevelZeroProvider {
         }?;
         returned("zeMemAlloc", pointer)
     }
-
-    /// # Safety
-    ///
-    /// `address` is as the driver returned it, and not yet freed.
-    unsafe fn driver_free(&self, address: Address, policy: FreePolicy) -> Result<()> {
-        let (api, context) = (self.context.api(), self.context.handle());
-        // SAFETY: the caller's promise.
-        let result = unsafe {
-            match policy_flag(policy) {
-                None => call!(api, zeMemFree(context, address.as_ptr())),
-                Some(flag) => {
-                    let how = ze_memory_free_ext_desc_t {
-                        freePolicy: flag,
-                        ..Default::default()
-                    };
-                    call!(api, zeMemFreeExt(context, &how, address.as_ptr()))
-                }
-            }
-        };
-        match result {
-            // At exit the loader may go first, and takes the memory with it.
-            Err(error) if error.kind() == ErrorKind::Unavailable => Ok(()),
-            other => other,
-        }
-    }
 }
 
 fn describe(
@@ -313,7 +287,7 @@ unsafe impl Provider for LevelZeroProvider {
             .insert(&self.context, address, size)
             .inspect_err(|_| {
                 // SAFETY: just allocated, and never handed out.
-                warn_on_failure(unsafe { self.driver_free(address, FreePolicy::Immediate) });
+                warn_on_failure(unsafe { self.context.free(address, FreePolicy::Immediate) });
             })?;
         Ok(address)
     }
@@ -321,7 +295,7 @@ unsafe impl Provider for LevelZeroProvider {
     unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
         // SAFETY: `remove` runs this only for the start of a live allocation. The driver would take
         // any address within one, and free the whole.
-        let free = || unsafe { self.driver_free(address, policy) };
+        let free = || unsafe { self.context.free(address, policy) };
         self.holdings.remove(address, || match policy {
             FreePolicy::Deferred => self.deferred.track(&self.context, address, size, free),
             _ => free(),
@@ -329,7 +303,7 @@ unsafe impl Provider for LevelZeroProvider {
     }
 
     fn supports(&self, policy: FreePolicy) -> bool {
-        self.context.driver().supports(policy)
+        self.context.supports(policy)
     }
 
     fn deferred_bytes(&self, wait: bool) -> u64 {
@@ -349,6 +323,6 @@ unsafe impl Provider for LevelZeroProvider {
     }
 
     fn ipc(&self) -> Option<&dyn Ipc> {
-        (self.info.kind != MemoryKind::Shared).then_some(self)
+        ipc::is_offered(&self.context, self.info.kind).then_some(self)
     }
 }

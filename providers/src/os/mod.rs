@@ -12,7 +12,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
-pub use process::file_of_process;
+pub use process::{file_of_process, lend_file};
 
 use crate::{Error, ErrorKind};
 

@@ -1,6 +1,6 @@
 //! Other processes.
 
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
@@ -28,4 +28,24 @@ pub fn file_of_process(process: u32, descriptor: RawFd) -> Result<OwnedFd> {
         .map_err(|errno| refused("pidfd_open", errno))?;
     pidfd_getfd(owner, descriptor, PidfdGetfdFlags::empty())
         .map_err(|errno| refused("pidfd_getfd", errno))
+}
+
+/// Passes `file` to foreign code that may or may not close it, and sees that it ends up closed.
+/// No other thread may open the same file meanwhile: it could get the same descriptor.
+pub fn lend_file<T>(file: OwnedFd, borrower: impl FnOnce(RawFd) -> T) -> T {
+    let identity = |descriptor| {
+        // SAFETY: all zeros are a valid `stat`, and `fstat` fails cleanly on a closed descriptor.
+        unsafe {
+            let mut status = std::mem::zeroed();
+            (libc::fstat(descriptor, &mut status) == 0).then_some((status.st_dev, status.st_ino))
+        }
+    };
+    let descriptor = file.into_raw_fd();
+    let before = identity(descriptor);
+    let result = borrower(descriptor);
+    if identity(descriptor) == before {
+        // SAFETY: the descriptor is still the one that we were given.
+        drop(unsafe { OwnedFd::from_raw_fd(descriptor) });
+    }
+    result
 }

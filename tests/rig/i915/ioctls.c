@@ -5,9 +5,9 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <time.h>
+#include <unistd.h>
 
 enum { SUBSLICES = 6, UNITS_PER_SUBSLICE = 16, TIMESTAMP_HZ = 19200000 };
-static const uint64_t SYSTEM_MEMORY_SIZE = 8ull << 30;
 
 // Room for the longest answer to a query.
 union answer {
@@ -49,7 +49,8 @@ static void add_region(struct drm_i915_query_memory_regions *memory, uint16_t cl
 }
 
 static int describe_memory(const struct device *device, struct drm_i915_query_memory_regions *memory) {
-    add_region(memory, I915_MEMORY_CLASS_SYSTEM, SYSTEM_MEMORY_SIZE, 0);
+    uint64_t system_size = (uint64_t)sysconf(_SC_PHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    add_region(memory, I915_MEMORY_CLASS_SYSTEM, system_size, 0);
     if (settings.vram_size)
         add_region(memory, I915_MEMORY_CLASS_DEVICE, settings.vram_size, device->vram_used);
     return (int)(sizeof *memory + memory->num_regions * sizeof *memory->regions);

@@ -48,6 +48,11 @@ impl Driver {
         self.name.starts_with("neo-")
     }
 
+    /// Whether the driver simulates its GPU by itself, and so has no residency, mapping or IPC.
+    pub fn is_simulated(&self) -> bool {
+        matches!(self.name(), "neo-xe2" | "neo-tiles")
+    }
+
     /// Panics unless the process has loaded this driver, and none from elsewhere.
     pub fn assert_loaded(&self) {
         let maps = fs::read_to_string("/proc/self/maps").expect("the process's own memory map");

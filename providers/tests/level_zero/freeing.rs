@@ -1,0 +1,79 @@
+//! Bad frees, and the policies that a driver has.
+
+use usmpool_providers::level_zero::sys::*;
+use usmpool_providers::{FreePolicy, Provider};
+
+use super::*;
+
+#[test]
+#[ignore = "needs a driver"]
+fn only_the_start_of_a_live_allocation_reaches_the_driver() {
+    let gpu = Gpu::open();
+    for memory in MEMORIES {
+        let (provider, other) = (gpu.provider(memory), gpu.provider(memory));
+        let address = provider.allocate(8 * MIB, 512).unwrap();
+        let free = |provider: &LevelZeroProvider, address| {
+            unsafe { provider.free(address, 8 * MIB, FreePolicy::Blocking) }
+                .map_err(|error| error.kind())
+        };
+        assert_eq!(
+            free(&provider, address.offset(512)),
+            Err(ErrorKind::InvalidPointer)
+        );
+        assert_eq!(free(&other, address), Err(ErrorKind::InvalidPointer));
+        assert_ne!(gpu.type_at(address), ZE_MEMORY_TYPE_UNKNOWN);
+        assert_eq!(free(&provider, address), Ok(()));
+        assert_eq!(free(&provider, address), Err(ErrorKind::InvalidPointer));
+    }
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn a_policy_works_or_is_refused_when_it_is_set() {
+    let gpu = Gpu::open();
+    for memory in MEMORIES {
+        let provider = gpu.handle(memory);
+        for policy in [
+            FreePolicy::Immediate,
+            FreePolicy::Blocking,
+            FreePolicy::Deferred,
+        ] {
+            let result = provider.set_free_policy(policy);
+            if policy == FreePolicy::Deferred && gpu.is_old() {
+                let error = result.unwrap_err();
+                assert_eq!(error.kind(), ErrorKind::Unsupported);
+                let message = error.to_string();
+                assert!(
+                    message.contains("deferred") && message.contains("Level Zero 1.3"),
+                    "{message}"
+                );
+                assert_eq!(provider.free_policy(), FreePolicy::Blocking);
+            } else {
+                result.unwrap();
+            }
+            for size in [64, 8 * MIB] {
+                unsafe { provider.free(provider.allocate(size, 0).unwrap(), size) }.unwrap();
+            }
+            assert_eq!(
+                provider.provider().deferred_bytes(false),
+                0,
+                "the device is idle"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn memory_stays_allocated_after_a_failed_free() {
+    extern "C" fn refuse(_: ze_context_handle_t, _: *mut std::ffi::c_void) -> u32 {
+        ZE_RESULT_ERROR_UNKNOWN
+    }
+    let gpu = Gpu::open();
+    let context = gpu.adopted_with(|api| api.zeMemFree = Some(refuse));
+    let provider = LevelZeroProvider::new(&context, LevelZeroMemory::Host, None).unwrap();
+    let address = provider.allocate(MIB, 256).unwrap();
+    let error = unsafe { provider.free(address, MIB, FreePolicy::Immediate) }.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Driver);
+    unsafe { provider.free(address, MIB, FreePolicy::Blocking) }.unwrap();
+}

@@ -1,0 +1,43 @@
+//! Reserved ranges and chunks.
+
+use usmpool_providers::Provider;
+
+use super::residency::{assert_resident, watched};
+use super::*;
+
+#[test]
+#[ignore = "needs a driver"]
+fn a_chunk_moves_within_a_reservation_and_stays_resident_on_peers() {
+    let gpu = Gpu::open();
+    let (provider, peer) = watched(&gpu);
+    assert!(!provider.info().prefers_virtual);
+    assert!(
+        gpu.provider(LevelZeroMemory::Host)
+            .virtual_memory()
+            .is_none()
+    );
+    assert_eq!(provider.virtual_memory().is_none(), gpu.is_old());
+    let Some(memory) = provider.virtual_memory() else {
+        return;
+    };
+
+    let (range, size) = (64 << 30, 16 * memory.granularity());
+    let start = memory.reserve(range).unwrap();
+    assert!(start.is_aligned(memory.granularity()));
+    let chunk = memory.create(size).unwrap();
+    unsafe {
+        memory.map(start, size, chunk).unwrap();
+        provider.set_resident(peer, true).unwrap();
+        assert_resident(peer, &[start]);
+
+        memory.wait_idle().unwrap();
+        memory.unmap(start, size).unwrap();
+        let moved = start.offset(range - size);
+        memory.map(moved, size, chunk).unwrap();
+        assert_resident(peer, &[start, moved]);
+
+        memory.unmap(moved, size).unwrap();
+        memory.destroy(chunk, size).unwrap();
+        memory.unreserve(start, range).unwrap();
+    }
+}
