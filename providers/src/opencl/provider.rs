@@ -150,6 +150,22 @@ unsafe impl Provider for OpenClProvider {
         }
     }
 
+    fn policy_refusal(&self, policy: FreePolicy) -> Error {
+        let (memory, driver) = (self.memory, &self.info.driver);
+        let message = match policy {
+            FreePolicy::Deferred => format!(
+                "the deferred free policy is unsupported by {driver} for {memory} unless the \
+                 context's queues are adopted and it has no wait callback"
+            ),
+            _ => format!(
+                "a blocking free of {memory} is unsupported by {driver} in an adopted context \
+                 whose work is unknown: adopt its queues, set a wait callback, or choose the \
+                 immediate free policy"
+            ),
+        };
+        Error::new(ErrorKind::Unsupported, message)
+    }
+
     fn deferred_bytes(&self, wait: bool) -> u64 {
         // SAFETY: `free` was given each address, its events have completed, and it is collected once.
         self.deferred

@@ -127,6 +127,9 @@ fn svm_in_an_adopted_context_needs_a_way_to_wait() {
     let gpu = OpenCl::adopt(OpenClMemory::SvmCoarse);
     let refusal = ProviderHandle::new(gpu.backend()).err().unwrap();
     assert_eq!(refusal.kind(), ErrorKind::Unsupported);
+    for remedy in ["queues", "wait callback", "immediate"] {
+        assert!(refusal.to_string().contains(remedy), "{refusal}");
+    }
 
     let builder = ProviderHandle::builder(gpu.backend());
     let provider = builder.free_policy(FreePolicy::Immediate).build().unwrap();
