@@ -1,9 +1,11 @@
 //! The provider of device, host and shared memory.
 
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use level_zero_sys::*;
+use usmpool_ctl::{Bool, Count, Kind, Knobs, PROVIDER, Table};
 
 use super::call::{call, link, returned, warn_on_failure};
 use super::deferred::Deferred;
@@ -16,11 +18,24 @@ use crate::{
 
 const BACKEND: &str = "level-zero";
 
-usmpool_ctl::declare!(usmpool_ctl::Kind::new(
-    usmpool_ctl::PROVIDER,
-    BACKEND,
-    Vec::new
-));
+static KNOBS: LazyLock<Table<LevelZeroProvider>> = LazyLock::new(|| {
+    Table::<LevelZeroProvider>::new()
+        .knob(
+            "dma_buf_export",
+            Bool,
+            "Whether later device allocations can be exported to other APIs as DMA-BUF files.",
+            LevelZeroProvider::dma_buf_export,
+            LevelZeroProvider::set_dma_buf_export,
+        )
+        .stat(
+            "stats.resident_devices",
+            Count,
+            "How many devices all of this memory is kept resident on.",
+            |provider| provider.resident_devices().len() as u64,
+        )
+});
+
+usmpool_ctl::declare!(Kind::new(PROVIDER, BACKEND, || KNOBS.list()));
 
 /// The kinds of Level Zero memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -316,6 +331,10 @@ unsafe impl Provider for LevelZeroProvider {
             .as_ref()
             .filter(|_| self.info.device.is_some())?;
         self.context.free_memory(charged)
+    }
+
+    fn knobs(&self) -> Knobs<'_> {
+        KNOBS.on(self)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -19,6 +19,7 @@ fn each_kind_of_memory_is_what_the_driver_says_it_is() {
             MemoryKind::Shared => (ZE_MEMORY_TYPE_SHARED, 512),
         };
         assert_eq!(provider.info().min_block, min_block);
+        provider.ctl().set("dma_buf_export", "on").unwrap();
         assert_eq!(
             provider.info().whole_allocations,
             memory == LevelZeroMemory::Shared

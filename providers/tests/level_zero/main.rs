@@ -89,3 +89,25 @@ fn a_missing_loader_is_an_error_that_names_it() {
     assert_eq!(error.kind(), ErrorKind::Unavailable);
     assert!(error.to_string().contains("libze_missing.so.1"), "{error}");
 }
+
+#[test]
+#[ignore = "needs a driver"]
+fn the_rig_fails_a_program_that_leaks() {
+    let gpu = Gpu::open();
+    if std::env::var_os("LEAK_ON_PURPOSE").is_some() {
+        gpu.handle(LevelZeroMemory::Device)
+            .allocate(MIB, 0)
+            .unwrap();
+    } else if !gpu.is_old() {
+        let mut leaker = gpu.driver.rerun();
+        leaker
+            .args(["--ignored", "the_rig_fails"])
+            .env("LEAK_ON_PURPOSE", "1");
+        let output = leaker.output().unwrap();
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            !output.status.success() && complaint.contains("LEAK = 1"),
+            "{output:?}"
+        );
+    }
+}
