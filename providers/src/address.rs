@@ -9,6 +9,9 @@ use std::num::NonZeroU64;
 pub struct Address(NonZeroU64);
 
 impl Address {
+    /// The lowest address.
+    pub const LOWEST: Self = Self(NonZeroU64::MIN);
+
     /// The address with these bits, or `None` for zero.
     #[inline]
     pub const fn new(bits: u64) -> Option<Self> {

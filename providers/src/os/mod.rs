@@ -1,5 +1,6 @@
 //! Every call that usmpool makes to the operating system. A port replaces this module.
 
+mod barrier;
 pub(crate) mod file;
 mod memory;
 pub(crate) mod numa;
@@ -11,6 +12,7 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
+pub use barrier::{has_process_barrier, process_barrier};
 pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
 pub use process::{file_of_process, lend_file};
 

@@ -1,0 +1,234 @@
+//! Growing and shrinking a heap by plain driver allocations.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use usmpool_providers::{FreePolicy, Result};
+
+use super::policy::T;
+use super::store::{Contents, Request, Store};
+use crate::backing::{RegionSpan, Vouched};
+use crate::heap::{Area, Id, Mark};
+use crate::map::LENT;
+use crate::pool::round_up;
+use crate::{Range, Sweep};
+
+/// Large regions are a multiple of this, the large page of GPUs and hosts.
+const LARGE_PAGE: u64 = 2 << 20;
+
+impl Contents {
+    pub fn adopt(&mut self, region: RegionSpan, area: u32) {
+        region.detail.index.store(area, Relaxed);
+        self.regions.resize(self.heap.areas.len(), None);
+        self.regions[area as usize] = Some(region);
+    }
+
+    fn add_region(&mut self, region: RegionSpan) -> Id {
+        let id = self.heap.add_area(region.base(), region.size());
+        self.adopt(region, self.heap.extent(id).area);
+        self.policy.grew(region.size());
+        id
+    }
+
+    /// The plain areas that no block and no pending work touches, the largest first.
+    pub fn idle_areas(&self) -> Vec<u32> {
+        let heap = &self.heap;
+        let is_idle = |&number: &u32| {
+            let area = &heap.areas[number as usize];
+            let complete = || {
+                heap.extents_of(number)
+                    .all(|id| heap.is_complete(heap.extent(id).mark()))
+            };
+            area.size != 0 && area.used == 0 && area.chunks.is_none() && complete()
+        };
+        let mut idle: Vec<u32> = (0..heap.areas.len() as u32)
+            .filter(is_idle)
+            .take(heap.empty_areas as usize)
+            .collect();
+        idle.sort_by_key(|&number| std::cmp::Reverse(heap.areas[number as usize].size));
+        idle
+    }
+
+    /// Takes the idle areas that `choose` picks out of the heap.
+    fn detach(&mut self, mut choose: impl FnMut(&mut Area) -> bool) -> Vec<(RegionSpan, Vouched)> {
+        let mut detached = Vec::new();
+        for number in self.idle_areas() {
+            let area = &mut self.heap.areas[number as usize];
+            let vouched = if area.unvouched {
+                Vouched::No
+            } else {
+                Vouched::ByEvents
+            };
+            if choose(area)
+                && let Some(region) = self.regions[number as usize].take()
+            {
+                self.policy.held -= region.size();
+                self.heap.remove_area(number);
+                detached.push((region, vouched));
+            }
+        }
+        detached
+    }
+}
+
+impl Store {
+    /// Allocates from new memory.
+    #[inline(never)]
+    pub fn grow(&self, request: &Request) -> Result<Range> {
+        if self.maps.load(Relaxed)
+            && let Some(block) = self.grow_mapped(request)?
+        {
+            return Ok(block);
+        }
+        self.grow_plain(request)
+    }
+
+    fn region_size(&self, contents: &Contents, request: &Request) -> u64 {
+        let least = self
+            .params
+            .region_size
+            .unwrap_or_else(|| contents.policy.region_size());
+        let size = match self.shared_size(request) {
+            _ if request.exact => request.size,
+            size if self.whole => size,
+            size if size <= least / 4 || self.params.region_size.is_some() => least.max(size),
+            size => round_up(size, LARGE_PAGE),
+        };
+        size.min(self.backing.provider().largest_request())
+    }
+
+    fn grow_plain(&self, request: &Request) -> Result<Range> {
+        let mut contents = self.contents.lock();
+        let size = self.region_size(&contents, request);
+        let Contents { heap, policy, .. } = &mut *contents;
+        let mut idle = Vec::new();
+        let provider = self.backing.provider();
+        let would_wait = request.ordered && provider.info().free_synchronizes;
+        if policy.releases_before(heap, size, request.size)
+            && !(would_wait || self.params.keep_regions || self.backing.is_frozen())
+        {
+            let waits = request.ordered && provider.free_policy() == FreePolicy::Blocking;
+            let mut over = policy.held + size - if T[13] == 1 { policy.held } else { 0 };
+            idle = contents.detach(|area| {
+                let go = !(area.reserved || waits && area.unvouched) && over > 0;
+                over = over.saturating_sub(area.size);
+                go
+            });
+            contents.policy.released(idle.len() as u64);
+        }
+        drop(contents);
+        // A region that the provider would not take back is in the heap again, and has been counted.
+        let _ = self.release(idle);
+        let region = self.backing.acquire(size, request.align, |region| {
+            region.group.store(self.number, Relaxed)
+        })?;
+        let mut contents = self.contents.lock();
+        let id = contents.add_region(region);
+        let block = self.shared_size(request).min(size);
+        Ok(self
+            .carve(
+                &mut contents.heap,
+                id,
+                region.base(),
+                block,
+                request.state,
+                |_| (),
+            )
+            .1)
+    }
+
+    /// Makes room for `bytes`, in as few pieces as the provider allows.
+    pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
+        let (mut blocks, mut left, mut outcome) = (Vec::new(), bytes, Ok(()));
+        while left > 0 && outcome.is_ok() {
+            let request = Request {
+                state: LENT,
+                ..self.request(left.min(self.backing.provider().largest_request()), 0)
+            };
+            outcome = self
+                .reuse(&request)
+                .map_or_else(|| self.grow(&request), Ok)
+                .map(|block| {
+                    left = left.saturating_sub(block.size);
+                    blocks.push(block.address);
+                });
+        }
+        for address in blocks {
+            self.with_block(address, LENT, |heap, id| {
+                let area = heap.extent(id).area as usize;
+                heap.areas[area].reserved = true;
+                heap.free(id, Mark::CLEAN, true);
+            });
+        }
+        outcome
+    }
+
+    fn release(&self, regions: Vec<(RegionSpan, Vouched)>) -> Result<()> {
+        let mut outcome = Ok(());
+        for (region, vouched) in regions {
+            // SAFETY: the region was idle, and has been taken out of the heap.
+            if let Err(error) = unsafe { self.backing.release(region, vouched) } {
+                let mut contents = self.contents.lock();
+                let id = contents.add_region(region);
+                let area = contents.heap.extent(id).area as usize;
+                contents.heap.areas[area].unvouched = vouched == Vouched::No;
+                outcome = outcome.and(Err(error));
+            }
+        }
+        outcome
+    }
+
+    /// Returns idle memory until at most `keep` bytes of the pool's are cached.
+    pub(super) fn trim(&self, keep: u64) -> Result<()> {
+        let mut excess = self.backing.cached().saturating_sub(keep);
+        let mut wanted = |size: u64| {
+            let wanted = excess > 0;
+            excess = excess.saturating_sub(size);
+            wanted
+        };
+        let idle = self.contents.visit().detach(|area| wanted(area.size));
+        let released = self.release(idle);
+        released.and(self.unmap_idle(|size, _| wanted(size)))
+    }
+
+    pub(super) fn decay(&self, sweep: &Sweep) {
+        let mut held = self.backing.held();
+        let provider = self.backing.provider();
+        let may_wait = !sweep.ordered || provider.free_policy() == FreePolicy::Immediate;
+        let mut goes = |expired: bool, size: u64, unvouched: bool| {
+            let goes = expired && sweep.allows(held, size) && (may_wait || !unvouched);
+            held -= if goes { size.min(held) } else { 0 };
+            goes
+        };
+        let frees_wait = sweep.ordered && provider.info().free_synchronizes;
+        let mut contents = self.contents.visit();
+        let idle = contents.detach(|area| {
+            goes(
+                area.idleness.has_expired(sweep) && !frees_wait,
+                area.size,
+                area.unvouched,
+            )
+        });
+        if !idle.is_empty() {
+            let Contents { heap, policy, .. } = &mut *contents;
+            policy.start_afresh(heap);
+        }
+        drop(contents);
+        // Failures have been counted, and the memory stays for the next sweep.
+        let _ = self.release(idle);
+        let _ = self
+            .unmap_idle(|size, slot| goes(slot.idleness.has_expired(sweep), size, slot.unvouched));
+    }
+
+    pub(super) fn idle_bytes(&self) -> u64 {
+        let contents = self.contents.visit();
+        let plain: u64 = contents
+            .idle_areas()
+            .iter()
+            .map(|&area| contents.heap.areas[area as usize].size)
+            .sum();
+        let chunks = contents
+            .reservation
+            .map_or(0, |area| contents.heap.idle_slots(area).len() as u64);
+        plain + chunks * self.params.chunk_size.unwrap_or(0)
+    }
+}

@@ -1,0 +1,316 @@
+//! An extent heap behind a lock: handing out and taking back what it already holds.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use usmpool_providers::{Address, Result};
+
+use super::policy::Policy;
+use crate::backing::RegionSpan;
+use crate::heap::{CLEAN, Extent, GRANULE, Heap, Id, Label, Mark};
+use crate::lock::{Lock, STORE};
+use crate::map::{LIVE, REGIONS};
+use crate::pool::round_up;
+use crate::{ArenaParams, Backing, Range};
+
+/// How many extents of a bin a search compares. More finds no better fit.
+const DEPTH: usize = 8;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub(super) size: u64,
+    pub(super) align: u64,
+    pub(super) state: u8,
+    /// The stream whose pending memory is as good as clean.
+    pub own: Label,
+    /// Whether the host must not wait for the device.
+    pub ordered: bool,
+    /// Whether memory is so short that any fit will do, and no spare byte may be asked for.
+    pub exact: bool,
+}
+
+impl Request {
+    /// The same request from a stream-ordered call.
+    #[inline(always)]
+    pub fn ordered(self, own: Label) -> Self {
+        Self {
+            own,
+            ordered: true,
+            ..self
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Contents {
+    pub heap: Heap,
+    pub policy: Policy,
+    /// By area.
+    pub regions: Vec<Option<RegionSpan>>,
+    /// The area that is a reserved range.
+    pub reservation: Option<u32>,
+}
+
+pub(crate) struct Store {
+    pub(super) contents: Lock<Contents, STORE>,
+    pub(super) backing: Arc<Backing>,
+    pub(super) params: ArenaParams,
+    /// Tells this heap's regions from those of the pool's other heap.
+    pub(super) number: u16,
+    /// What every block's address and size are a multiple of.
+    pub(super) unit: u64,
+    /// Whether each block must have its region to itself.
+    pub(super) whole: bool,
+    /// Whether growth maps chunks. It ends if virtual memory fails.
+    pub(super) maps: AtomicBool,
+}
+
+impl Store {
+    pub(super) fn new(backing: Arc<Backing>, params: ArenaParams, number: u16, unit: u64) -> Self {
+        let whole = params.whole_allocations == Some(true);
+        let maps = AtomicBool::new(params.virtual_memory == Some(true));
+        Self {
+            contents: Lock::default(),
+            backing,
+            params,
+            number,
+            unit,
+            whole,
+            maps,
+        }
+    }
+
+    #[inline(always)]
+    pub fn request(&self, size: u64, align: u64) -> Request {
+        let (size, align) = (round_up(size, self.unit), align.max(self.unit));
+        Request {
+            size,
+            align,
+            state: LIVE,
+            own: CLEAN,
+            ordered: false,
+            exact: false,
+        }
+    }
+
+    /// Whether small blocks come from here too, and not from slabs.
+    #[inline(always)]
+    pub fn serves_all(&self) -> bool {
+        self.whole || self.unit > GRANULE
+    }
+
+    pub fn moves_chunks(&self) -> bool {
+        self.maps.load(Relaxed)
+    }
+
+    /// Whether a block in `state` starts at `address`.
+    pub fn holds(&self, address: Address, state: u8) -> bool {
+        self.with_block(address, state, |_, _| ()).is_some()
+    }
+
+    /// The size of a block that shares its region.
+    #[inline(always)]
+    pub(super) fn shared_size(&self, request: &Request) -> u64 {
+        if self.whole {
+            request.size
+        } else {
+            request.size.max(GRANULE)
+        }
+    }
+
+    #[inline(always)]
+    fn accepts(&self, contents: &Contents, extent: &Extent, request: &Request, size: u64) -> bool {
+        let area = &contents.heap.areas[extent.area as usize];
+        extent.holds(size, request.align)
+            && match &area.chunks {
+                Some(chunks) => {
+                    chunks.covers(extent.aligned_start(request.align) - area.base, size)
+                }
+                None if self.whole => {
+                    extent.start.is_multiple_of(request.align)
+                        && (request.exact || extent.size - size <= size / 2)
+                }
+                None => {
+                    area.used != 0
+                        || area.reserved
+                        || request.exact
+                        || contents.policy.may_split(area.size, size)
+                }
+            }
+    }
+
+    /// Makes a block in the free extent `id` and its free successors.
+    #[inline(always)]
+    pub(super) fn carve(
+        &self,
+        heap: &mut Heap,
+        id: Id,
+        start: u64,
+        size: u64,
+        state: u8,
+        passed: impl FnMut(Mark),
+    ) -> (Id, Range) {
+        let size = if self.whole {
+            heap.extent(id).size
+        } else {
+            size
+        };
+        let block = heap.carve(id, start, size, passed);
+        heap.set_state(block, state);
+        (
+            block,
+            Range {
+                address: Address::new(start).unwrap_or(Address::LOWEST),
+                size,
+            },
+        )
+    }
+
+    /// Allocates from one free extent that is ready for use.
+    #[inline(always)]
+    pub fn reuse(&self, request: &Request) -> Option<Range> {
+        let mut contents = self.contents.lock();
+        let (size, depth) = (
+            self.shared_size(request),
+            if request.exact { usize::MAX } else { DEPTH },
+        );
+        let search = |label| {
+            contents.heap.best_fit(label, size, depth, |extent| {
+                self.accepts(&contents, extent, request, size)
+            })
+        };
+        let mut best = search(CLEAN);
+        if request.own == CLEAN {
+            contents.heap.keeps_clean = true;
+        } else if let Some(own) = search(request.own) {
+            let size_of = |id| contents.heap.extent(id).size;
+            best = best
+                .filter(|&clean| size_of(clean) < size_of(own))
+                .or(Some(own));
+        }
+        let start = contents.heap.extent(best?).aligned_start(request.align);
+        Some(
+            self.carve(
+                &mut contents.heap,
+                best?,
+                start,
+                size,
+                request.state,
+                |_| (),
+            )
+            .1,
+        )
+    }
+
+    /// Allocates from a run of free extents whose marks differ. With `borrow`, other streams' pending
+    /// extents may be among them, and the caller must wait for the marks that come back.
+    pub fn gather(&self, request: &Request, borrow: bool) -> Option<(Range, Vec<Mark>)> {
+        let mut contents = self.contents.lock();
+        let (heap, size) = (&contents.heap, self.shared_size(request));
+        let at_hand = |mark: Mark| mark.label == request.own || heap.is_complete(mark);
+        let ready = |&(id, _, length): &(Id, u64, u64)| {
+            let run = heap.extent(id).stretched(length);
+            self.accepts(&contents, &run, request, size)
+        };
+        let places = heap
+            .places(size, request.align, |mark| borrow || at_hand(mark))
+            .filter(ready);
+        let (id, start, _) =
+            places.min_by_key(|&(id, _, length)| (length, heap.extent(id).mark().sequence))?;
+        let mut marks = Vec::new();
+        let (_, block) = self.carve(&mut contents.heap, id, start, size, request.state, |mark| {
+            marks.push(mark)
+        });
+        marks.retain(|&mark| mark.label != request.own && !contents.heap.is_complete(mark));
+        Some((block, marks))
+    }
+
+    /// Runs `change` on this heap's block in `state` at `address`, and returns the block's size.
+    #[inline(always)]
+    pub(super) fn with_block(
+        &self,
+        address: Address,
+        state: u8,
+        change: impl FnOnce(&mut Heap, Id),
+    ) -> Option<u64> {
+        let area = self.area_at(address)?;
+        let heap = &mut self.contents.lock().heap;
+        let id = heap.block_starting(area, address.get(), state)?;
+        let size = heap.extent(id).size;
+        change(heap, id);
+        Some(size)
+    }
+
+    #[inline(always)]
+    fn area_at(&self, address: Address) -> Option<u32> {
+        let region = &REGIONS.owned(address, self.backing.identity)?.detail;
+        (region.group.load(Relaxed) == self.number).then(|| region.index.load(Relaxed))
+    }
+
+    /// Frees a block in `state` that the device has finished with, and returns its size.
+    #[inline(always)]
+    pub fn free(&self, address: Address, state: u8, vouched: bool) -> Option<u64> {
+        self.with_block(address, state, |heap, id| {
+            heap.free(id, Mark::CLEAN, vouched)
+        })
+    }
+
+    /// Frees a block in `state` that is pending until `mark`, and returns its size.
+    #[inline]
+    pub fn free_marked(&self, address: Address, state: u8, mark: Mark) -> Option<u64> {
+        self.with_block(address, state, |heap, id| {
+            if !heap.labels().contains(&mark.label) {
+                heap.add_label(mark.label);
+            }
+            heap.free(id, mark, true);
+        })
+    }
+
+    pub(super) fn change(&self, address: Address, from: u8, to: u8) -> Option<u64> {
+        self.with_block(address, from, |heap, id| heap.set_state(id, to))
+    }
+
+    pub(super) fn block_at(&self, address: Address) -> Option<Range> {
+        let area = self.area_at(address)?;
+        let contents = self.contents.lock();
+        let block = contents.heap.block_holding(area, address.get(), LIVE)?;
+        Some(Range {
+            address: Address::new(block.start)?,
+            size: block.size,
+        })
+    }
+
+    /// Notes that a stream has passed `mark`.
+    pub fn complete(&self, mark: Mark) {
+        self.contents.lock().heap.complete(mark);
+    }
+
+    /// Lets every stream use what is complete, but for the extents of `except`.
+    pub fn clean(&self, except: Label) {
+        self.contents.lock().heap.clean(except);
+    }
+
+    pub fn pending_bytes(&self, label: Label) -> u64 {
+        self.contents.visit().heap.pending_bytes(label)
+    }
+
+    pub(super) fn largest_free(&self) -> u64 {
+        let heap = &self.contents.visit().heap;
+        let ready = heap
+            .free_extents(0)
+            .map(|id| heap.extent(id))
+            .filter(|extent| heap.is_complete(extent.mark()));
+        let backed = |extent: &Extent| {
+            let area = &heap.areas[extent.area as usize];
+            area.chunks.as_ref().map_or(extent.size, |chunks| {
+                chunks.longest_backed(extent.start - area.base, extent.size)
+            })
+        };
+        ready.map(backed).max().unwrap_or(0)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.contents.visit().heap.check()
+    }
+}

@@ -1,0 +1,360 @@
+//! A pool's side of its provider: the regions that it holds, their accounts and their limit.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use usmpool_ctl::Bytes;
+use usmpool_providers::{Address, Error, ErrorKind, OutOfMemory, ProviderHandle, Result, Shortage};
+
+use crate::decay::Schedule;
+use crate::detours::{self, Detours};
+use crate::lanes::Lanes;
+use crate::lock::{Lock, STORE};
+use crate::map::{REGIONS, Region, Span};
+use crate::owner::Identity;
+use crate::{Clock, Range};
+
+pub(crate) type RegionSpan = &'static Span<Region>;
+
+/// Where a pool gets its memory, and reports its blocks.
+///
+/// Memory taken through it counts against the pool's limit, is found by [`lookup`](crate::lookup), and
+/// goes back to the provider when the backing is dropped.
+pub struct Backing {
+    pub(crate) detours: Detours,
+    pub(crate) lanes: Lanes,
+    pub(crate) identity: &'static Identity,
+    pub(crate) schedule: Schedule,
+    pub(crate) failed_frees: AtomicU64,
+    pub(crate) fallbacks: AtomicU64,
+    provider: ProviderHandle,
+    name: Arc<str>,
+    regions: Lock<Vec<RegionSpan>, STORE>,
+    /// Held, or being asked for.
+    charged: AtomicU64,
+    limit: AtomicU64,
+    released: AtomicU64,
+}
+
+/// Whether the provider's free policy has to wait for the device.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Vouched {
+    /// Only the user's word says that the device has finished.
+    No,
+    /// Completed events say so.
+    ByEvents,
+}
+
+impl Backing {
+    pub(crate) fn new(
+        provider: ProviderHandle,
+        name: Arc<str>,
+        clock: Option<Arc<dyn Clock>>,
+    ) -> Self {
+        let id = usmpool_ctl::next_id();
+        Self {
+            detours: Detours::default(),
+            lanes: Lanes::new(id),
+            identity: Identity::take(id, provider.info().kind),
+            schedule: Schedule::new(clock),
+            failed_frees: 0.into(),
+            fallbacks: 0.into(),
+            provider,
+            name,
+            regions: Lock::default(),
+            charged: 0.into(),
+            limit: u64::MAX.into(),
+            released: 0.into(),
+        }
+    }
+
+    /// The provider.
+    #[inline]
+    pub fn provider(&self) -> &ProviderHandle {
+        &self.provider
+    }
+
+    /// The pool's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Bytes taken from the provider.
+    pub fn held(&self) -> u64 {
+        self.lanes.totals.held()
+    }
+
+    /// Bytes held and not in a live block.
+    pub fn cached(&self) -> u64 {
+        let usage = self.lanes.usage();
+        usage.held.saturating_sub(usage.in_use)
+    }
+
+    /// Takes memory from the provider, in one attempt.
+    pub fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        Ok(self.acquire(size, align, |_| ())?.range().address)
+    }
+
+    /// Returns one whole allocation. After an error it is still held.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses the memory, and no other thread frees, splits or merges it during the call.
+    pub unsafe fn free(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.release(self.region_starting(address)?, Vouched::No) }
+    }
+
+    /// The allocation that holds `address`.
+    pub fn allocation_at(&self, address: Address) -> Option<Range> {
+        Some(REGIONS.owned(address, self.identity)?.range())
+    }
+
+    /// Makes two allocations of one, the first of `first` bytes, if the provider can.
+    pub fn split(&self, address: Address, first: u64) -> Result<()> {
+        let whole = self.region_starting(address)?;
+        let size = whole.size();
+        if first == 0 || first >= size {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format_args!("can't split {size} bytes at {first}"),
+            ));
+        }
+        self.provider.split(address, size, first)?;
+        self.forget(whole);
+        self.remember(
+            Range {
+                address,
+                size: first,
+            },
+            |_| (),
+        )?;
+        self.remember(
+            Range {
+                address: address.offset(first),
+                size: size - first,
+            },
+            |_| (),
+        )
+        .map(drop)
+    }
+
+    /// Makes one allocation of two adjacent ones, if the provider can.
+    pub fn merge(&self, low: Address, high: Address) -> Result<()> {
+        let (first, second) = (self.region_starting(low)?, self.region_starting(high)?);
+        if low.offset(first.size()) != high {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format_args!("{low} does not end at {high}"),
+            ));
+        }
+        let size = first.size() + second.size();
+        self.provider.merge(low, high, size)?;
+        self.forget(first);
+        self.forget(second);
+        self.remember(Range { address: low, size }, |_| ())
+            .map(drop)
+    }
+
+    /// Counts a block that the pool has handed out.
+    #[inline]
+    pub fn note_allocated(&self, bytes: u64) {
+        let (lane, locked) = self.lanes.enter();
+        let ticks = lane.ledger.add(&self.lanes.totals, bytes);
+        drop(locked);
+        if ticks {
+            self.tick();
+        }
+    }
+
+    /// Counts a block that the pool has taken back.
+    #[inline]
+    pub fn note_freed(&self, bytes: u64) {
+        let (lane, _locked) = self.lanes.enter();
+        lane.ledger.subtract(&self.lanes.totals, bytes);
+    }
+
+    #[cold]
+    pub(crate) fn tick(&self) {
+        if self.schedule.is_due() {
+            self.detours.set(detours::SWEEP, true);
+        }
+    }
+
+    /// No memory may go back to the driver while a graph is being captured.
+    pub(crate) fn is_frozen(&self) -> bool {
+        self.detours.any(detours::CAPTURING)
+    }
+
+    pub(crate) fn limit(&self) -> Option<u64> {
+        Some(self.limit.load(Relaxed)).filter(|&limit| limit != u64::MAX)
+    }
+
+    pub(crate) fn set_limit(&self, limit: Option<u64>) {
+        self.limit.store(limit.unwrap_or(u64::MAX), Relaxed);
+    }
+
+    /// What the pool's own limit still allows.
+    pub(crate) fn room(&self) -> u64 {
+        self.limit
+            .load(Relaxed)
+            .saturating_sub(self.charged.load(Relaxed))
+    }
+
+    /// Runs `take` with `size` bytes set aside under the limit, and counts them as held if it succeeds.
+    pub(crate) fn charge<T>(&self, size: u64, take: impl FnOnce() -> Result<T>) -> Result<T> {
+        let limit = self.limit.load(Relaxed);
+        let within = |charged: u64| charged.checked_add(size).filter(|&sum| sum <= limit);
+        if self.charged.fetch_update(Relaxed, Relaxed, within).is_err() {
+            return Err(self.over_limit(size, limit));
+        }
+        let taken = take();
+        match taken {
+            Ok(_) => self.note_held(size as i64),
+            Err(_) => drop(self.charged.fetch_sub(size, Relaxed)),
+        }
+        taken
+    }
+
+    pub(crate) fn discharge(&self, size: u64) {
+        self.note_held(-(size as i64));
+        self.charged.fetch_sub(size, Relaxed);
+        self.released.fetch_add(size, Relaxed);
+    }
+
+    /// Bytes ever returned to the provider.
+    pub(crate) fn released(&self) -> u64 {
+        self.released.load(Relaxed)
+    }
+
+    fn note_held(&self, bytes: i64) {
+        let (lane, _locked) = self.lanes.enter();
+        lane.ledger.hold(&self.lanes.totals, bytes);
+    }
+
+    #[cold]
+    fn over_limit(&self, requested: u64, limit: u64) -> Error {
+        let shortage = OutOfMemory {
+            requested,
+            limit: Some(limit),
+            live: 0,
+            cached: 0,
+            pending: 0,
+            largest_free: 0,
+            cause: Shortage::Limit,
+        };
+        let message = format_args!(
+            "pool {:?} would pass its limit of {}",
+            self.name,
+            Bytes(limit)
+        );
+        Error::new(ErrorKind::OverLimit, message).with_shortage(shortage)
+    }
+
+    /// Takes a region from the provider. `prepare` runs before a lookup can find it.
+    pub(crate) fn acquire(
+        &self,
+        size: u64,
+        align: u64,
+        prepare: impl FnOnce(&Region),
+    ) -> Result<RegionSpan> {
+        self.charge(size, || {
+            let address = self.provider.try_allocate(size, align)?;
+            self.remember(Range { address, size }, prepare)
+                .inspect_err(|_| {
+                    // SAFETY: the allocation is ours, and was never handed out.
+                    unsafe { self.provider.abandon(address, size) }
+                })
+        })
+    }
+
+    /// Returns a region to the provider. After an error it is still held.
+    ///
+    /// # Safety
+    ///
+    /// The region is this backing's, nothing uses it, and no other thread releases it.
+    pub(crate) unsafe fn release(&self, region: RegionSpan, vouched: Vouched) -> Result<()> {
+        let Range { address, size } = region.range();
+        REGIONS.hide(region);
+        // SAFETY: the caller's promise.
+        let freed = unsafe {
+            match vouched {
+                Vouched::No => self.provider.free(address, size),
+                Vouched::ByEvents => self.provider.free_finished(address, size),
+            }
+        };
+        if freed.is_err() {
+            REGIONS.show(region);
+            self.failed_frees.fetch_add(1, Relaxed);
+            return freed;
+        }
+        self.unlist(region);
+        REGIONS.recycle(region);
+        self.discharge(size);
+        Ok(())
+    }
+
+    /// Whether the memory must stay allocated for ever, because the device may still be using it.
+    pub(crate) fn is_leaking(&self) -> bool {
+        self.detours.any(detours::LEAKING)
+    }
+
+    pub(crate) fn regions(&self) -> Vec<Range> {
+        self.regions
+            .visit()
+            .iter()
+            .map(|region| region.range())
+            .collect()
+    }
+
+    fn region_starting(&self, address: Address) -> Result<RegionSpan> {
+        let region = REGIONS
+            .owned(address, self.identity)
+            .filter(|it| it.base() == address.get());
+        region.ok_or_else(|| {
+            Error::new(
+                ErrorKind::InvalidPointer,
+                format_args!("{address} is not an allocation of pool {:?}", self.name),
+            )
+        })
+    }
+
+    fn remember(&self, range: Range, prepare: impl FnOnce(&Region)) -> Result<RegionSpan> {
+        let mut regions = self.regions.lock();
+        let region = REGIONS.insert(range, self.identity, 1, |region| {
+            region.position.store(regions.len() as u32, Relaxed);
+            prepare(region);
+        })?;
+        regions.push(region);
+        Ok(region)
+    }
+
+    fn forget(&self, region: RegionSpan) {
+        self.unlist(region);
+        REGIONS.remove(region);
+    }
+
+    fn unlist(&self, region: RegionSpan) {
+        let mut regions = self.regions.lock();
+        let position = region.detail.position.load(Relaxed);
+        regions.swap_remove(position as usize);
+        if let Some(moved) = regions.get(position as usize) {
+            moved.detail.position.store(position, Relaxed);
+        }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        for region in std::mem::take(self.regions.get_mut()) {
+            let Range { address, size } = region.range();
+            REGIONS.remove(region);
+            if !self.is_leaking() {
+                // SAFETY: the pool is gone, and its blocks' lives with it.
+                unsafe { self.provider.abandon(address, size) }
+            }
+        }
+        self.identity.give_back();
+    }
+}

@@ -1,0 +1,111 @@
+//! The safe way to hold memory.
+
+use usmpool_providers::{Address, EventHandle, Result, StreamHandle};
+
+use crate::PoolHandle;
+
+/// A block that is freed when dropped, and keeps its pool alive until then.
+#[derive(Debug)]
+pub struct Block {
+    /// `None` once the block has been given up.
+    pool: Option<PoolHandle>,
+    address: Address,
+    size: u64,
+    align: u64,
+}
+
+impl PoolHandle {
+    /// Allocates `size` bytes.
+    #[inline]
+    pub fn allocate(&self, size: u64) -> Result<Block> {
+        self.allocate_aligned(size, 0)
+    }
+
+    /// Allocates `size` bytes at a multiple of `align`.
+    #[inline]
+    pub fn allocate_aligned(&self, size: u64, align: u64) -> Result<Block> {
+        Ok(self.own(self.allocate_raw(size, align)?, size, align))
+    }
+
+    /// Allocates `size` zeros, where the host can touch the memory.
+    pub fn allocate_zeroed(&self, size: u64, align: u64) -> Result<Block> {
+        Ok(self.own(self.allocate_zeroed_raw(size, align)?, size, align))
+    }
+
+    #[inline]
+    fn own(&self, address: Address, size: u64, align: u64) -> Block {
+        Block {
+            pool: Some(self.clone()),
+            address,
+            size,
+            align,
+        }
+    }
+}
+
+impl Block {
+    /// Where it starts.
+    pub fn address(&self) -> Address {
+        self.address
+    }
+
+    /// The size that was asked for.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Leaves the free to the caller.
+    pub fn into_raw(mut self) -> Address {
+        self.pool = None;
+        self.address
+    }
+
+    /// Changes the size and keeps the contents and the alignment, where the host can touch the memory.
+    /// The address may change. After an error the block is as it was.
+    pub fn resize(&mut self, size: u64) -> Result<()> {
+        if let Some(pool) = &self.pool {
+            // SAFETY: this value owns the block.
+            self.address = unsafe { pool.reallocate_aligned(self.address, size, self.align) }?;
+            self.size = size;
+        }
+        Ok(())
+    }
+
+    /// Frees the block now, and reports what dropping it would only log.
+    pub fn free(mut self) -> Result<()> {
+        // SAFETY: this value owned the block.
+        self.give_up(|pool, address| unsafe { pool.free(address) })
+    }
+
+    /// Frees the block once the work given to `stream` so far has finished.
+    pub fn free_on(mut self, stream: &StreamHandle) -> Result<()> {
+        // SAFETY: this value owned the block.
+        self.give_up(|pool, address| unsafe { pool.free_on(address, stream) })
+    }
+
+    /// Frees the block once `event` has completed.
+    pub fn free_after(mut self, event: EventHandle) -> Result<()> {
+        // SAFETY: this value owned the block.
+        self.give_up(|pool, address| unsafe { pool.free_after(address, event) })
+    }
+
+    #[inline]
+    fn give_up(&mut self, free: impl FnOnce(&PoolHandle, Address) -> Result<()>) -> Result<()> {
+        self.pool
+            .take()
+            .map_or(Ok(()), |pool| free(&pool, self.address))
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: this value owned the block.
+        if let Err(error) = self.give_up(|pool, address| unsafe { pool.free(address) }) {
+            log::warn!(
+                "the block at {} stays allocated until its pool is destroyed: {error}",
+                self.address
+            );
+        }
+    }
+}

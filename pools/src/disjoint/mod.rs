@@ -1,0 +1,394 @@
+//! The `disjoint` pool: slabs straight from the provider, a few of them kept idle in each bucket.
+
+mod params;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crossbeam_utils::CachePadded;
+use usmpool_ctl::Knobs;
+use usmpool_providers::{Address, Result};
+
+use crate::backing::{RegionSpan, Vouched};
+use crate::classes::{Classes, padded};
+use crate::lock::{Lock, STORE};
+use crate::map::{FREE, LIVE, PARKED, REGIONS};
+use crate::proxy::Proxy;
+use crate::slab::{Engine, SlabSource};
+use crate::{Backing, BucketStats, Idleness, Pool, Range, Sweep};
+pub(crate) use params::PARAMS;
+pub use params::{DisjointParams, SharedLimit};
+
+#[derive(Default)]
+struct Bucket {
+    idle: Vec<(RegionSpan, Idleness)>,
+    idle_peak: u64,
+    /// Slabs asked for, found idle, and given back.
+    taken: u64,
+    reused: u64,
+    returned: u64,
+    out_peak: u64,
+}
+
+/// The buckets of whole slabs. Those of the small classes lend theirs to the slab engine.
+pub(crate) struct Disjoint {
+    proxy: Proxy,
+    params: DisjointParams,
+    classes: Classes,
+    /// The classes below this one are small.
+    first_whole: usize,
+    largest_pooled: u64,
+    /// One for each class, and a last one for reserved slabs.
+    buckets: Box<[CachePadded<Lock<Bucket, STORE>>]>,
+}
+
+impl Disjoint {
+    pub fn create(backing: Arc<Backing>, mut params: DisjointParams) -> Result<Engine<Self>> {
+        params.validate()?;
+        let info = backing.provider().info();
+        let smallest = *params.min_bucket_size.get_or_insert(info.min_block);
+        let classes = Classes::new(smallest, params.buckets_per_doubling);
+        let largest_pooled = params.max_poolable_size.min(info.total_memory).min(1 << 56);
+        let count = if largest_pooled == 0 {
+            0
+        } else {
+            classes.of(largest_pooled) + 1
+        };
+        let splits = !*params
+            .whole_allocations
+            .get_or_insert(info.whole_allocations);
+        let largest_small = if splits {
+            largest_pooled.min(params.slab_min_size / 2)
+        } else {
+            0
+        };
+        let max_align = info.max_alignment.max(smallest);
+        let source = Self {
+            proxy: Proxy {
+                backing: backing.clone(),
+            },
+            params,
+            classes,
+            first_whole: classes.count_within(largest_small),
+            largest_pooled,
+            buckets: (0..=count).map(|_| CachePadded::default()).collect(),
+        };
+        Ok(Engine::new(
+            backing,
+            classes,
+            largest_small,
+            max_align,
+            source,
+        ))
+    }
+
+    fn backing(&self) -> &Backing {
+        &self.proxy.backing
+    }
+
+    /// The bucket of a request that the slab engine does not serve, unless it passes through.
+    #[inline]
+    fn class_for(&self, size: u64, align: u64) -> Option<usize> {
+        // An alignment that the engine refused gets a slab of its own.
+        let size = if size <= self.largest_pooled {
+            padded(size, align).min(self.largest_pooled)
+        } else {
+            return None;
+        };
+        let class = self.classes.of(size).max(self.first_whole);
+        let fits = class + 1 < self.buckets.len()
+            && self.classes.size(class) <= self.backing().provider().largest_request();
+        fits.then_some(class)
+    }
+
+    #[inline]
+    fn take_idle(&self, bucket: &mut Bucket, align: u64) -> Option<RegionSpan> {
+        let found = bucket
+            .idle
+            .iter()
+            .rposition(|(slab, _)| slab.range().address.is_aligned(align))?;
+        let (slab, _) = bucket.idle.remove(found);
+        self.discount(slab);
+        Some(slab)
+    }
+
+    /// An idle slab of the bucket, or a new one.
+    #[inline]
+    fn take(&self, class: usize, size: u64, align: u64, state: u8) -> Result<RegionSpan> {
+        let align = align.max(self.classes.smallest());
+        let mut bucket = self.buckets[class].lock();
+        let slab = match self.take_idle(&mut bucket, align) {
+            Some(slab) => {
+                bucket.reused += 1;
+                slab.detail.state.store(state, Relaxed);
+                slab
+            }
+            None => {
+                drop(bucket);
+                let slab = self.take_new(class, size, align, state)?;
+                bucket = self.buckets[class].lock();
+                slab
+            }
+        };
+        bucket.taken += 1;
+        bucket.out_peak = bucket
+            .out_peak
+            .max(bucket.taken.saturating_sub(bucket.returned));
+        Ok(slab)
+    }
+
+    #[inline(never)]
+    fn take_new(&self, class: usize, size: u64, align: u64, state: u8) -> Result<RegionSpan> {
+        let reserved = self
+            .buckets
+            .last()
+            .filter(|_| size == self.params.slab_min_size);
+        match reserved.and_then(|reserved| self.take_idle(&mut reserved.lock(), align)) {
+            Some(slab) => {
+                slab.detail.group.store(class as u16, Relaxed);
+                slab.detail.state.store(state, Relaxed);
+                Ok(slab)
+            }
+            None => self.proxy.acquire(size, align, class as u16, state),
+        }
+    }
+
+    /// Keeps a slab idle if its bucket and the shared limit have room.
+    #[inline]
+    fn offer(&self, slab: RegionSpan) -> bool {
+        let class = usize::from(slab.detail.group.load(Relaxed));
+        let Some(bucket) = self.buckets.get(class) else {
+            return false;
+        };
+        let capacity = self
+            .params
+            .capacity
+            .max(u64::from(class < self.first_whole));
+        let (mut bucket, must) = (bucket.lock(), self.backing().is_frozen());
+        bucket.returned += 1;
+        (must || (bucket.idle.len() as u64) < capacity) && self.keep(&mut bucket, slab, must)
+    }
+
+    #[inline]
+    fn keep(&self, bucket: &mut Bucket, slab: RegionSpan, must: bool) -> bool {
+        let admitted = self
+            .params
+            .shared_limit
+            .as_ref()
+            .is_none_or(|limit| limit.admit(slab.size(), must));
+        if admitted {
+            bucket.idle.push((slab, Idleness::USED));
+            bucket.idle_peak = bucket.idle_peak.max(bucket.idle.len() as u64);
+        }
+        admitted
+    }
+
+    #[inline]
+    fn discount(&self, slab: RegionSpan) {
+        if let Some(limit) = &self.params.shared_limit {
+            limit.discount(slab.size());
+        }
+    }
+
+    /// Returns a slab that no bucket holds to the provider, or keeps it for a later try.
+    fn release(&self, slab: RegionSpan) -> Result<()> {
+        // SAFETY: the slab holds no live block, and only this thread has it.
+        unsafe { self.backing().release(slab, Vouched::No) }.inspect_err(|_| {
+            self.keep(
+                &mut self.buckets[usize::from(slab.detail.group.load(Relaxed))].lock(),
+                slab,
+                true,
+            );
+        })
+    }
+
+    /// Releases the idle slabs that `choose` picks, the largest and oldest first.
+    fn release_idle(&self, mut choose: impl FnMut(u64, &mut Idleness) -> bool) -> Result<()> {
+        let mut outcome = Ok(());
+        for bucket in self.buckets.iter().rev() {
+            let chosen: Vec<_> = bucket
+                .visit()
+                .idle
+                .extract_if(.., |(slab, idleness)| choose(slab.size(), idleness))
+                .collect();
+            for (slab, _) in chosen {
+                self.discount(slab);
+                outcome = outcome.and(self.release(slab));
+            }
+        }
+        outcome
+    }
+
+    fn idle_sizes(&self) -> impl Iterator<Item = u64> {
+        self.buckets.iter().flat_map(|bucket| {
+            bucket
+                .visit()
+                .idle
+                .iter()
+                .map(|(slab, _)| slab.size())
+                .collect::<Vec<_>>()
+        })
+    }
+}
+
+impl SlabSource for Disjoint {
+    fn take_slab(&self, class: usize, block: u64, align: u64) -> Result<Range> {
+        let size = self
+            .params
+            .slab_min_size
+            .min(self.backing().provider().largest_request())
+            .max(block);
+        Ok(self.take(class, size, align, FREE)?.range())
+    }
+
+    fn return_slab(&self, _class: usize, slab: Range) {
+        if let Some(slab) = REGIONS.owned(slab.address, self.backing().identity)
+            && !self.offer(slab)
+        {
+            // The backing has counted a failure, and the next trim reports it if it lasts.
+            let _ = self.release(slab);
+        }
+    }
+}
+
+// SAFETY: each block is one allocation of the provider, and is in a bucket only once freed.
+unsafe impl Pool for Disjoint {
+    fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        let Some(class) = self.class_for(size, align) else {
+            return self.proxy.allocate(size, align);
+        };
+        let slab = self
+            .take(class, self.classes.size(class), align, LIVE)?
+            .range();
+        self.backing().note_allocated(slab.size);
+        Ok(slab.address)
+    }
+
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.proxy
+                .free_or_keep(address, LIVE, |slab| self.offer(slab))
+        }
+    }
+
+    fn block_at(&self, address: Address) -> Option<Range> {
+        self.proxy.block_at(address)
+    }
+
+    fn trim(&self, keep: u64) -> Result<()> {
+        let mut cached = self.backing().cached();
+        self.release_idle(|size, _| {
+            let excess = cached > keep;
+            cached -= if excess { size.min(cached) } else { 0 };
+            excess
+        })
+    }
+
+    fn allocate_exact(&self, size: u64, align: u64) -> Result<Address> {
+        self.proxy
+            .allocate(size, align.max(self.classes.smallest()))
+    }
+
+    fn block_size(&self, size: u64, align: u64) -> u64 {
+        self.class_for(size, align)
+            .map_or(size, |class| self.classes.size(class))
+    }
+
+    fn passes_through(&self, address: Address) -> bool {
+        self.proxy.passes_through(address)
+    }
+
+    fn park(&self, address: Address) -> Result<u64> {
+        self.proxy.park(address)
+    }
+
+    fn unpark(&self, address: Address) -> Result<()> {
+        self.proxy.unpark(address)
+    }
+
+    unsafe fn free_parked(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.proxy
+                .free_or_keep(address, PARKED, |slab| self.offer(slab))
+        }
+    }
+
+    fn decay(&self, sweep: &Sweep) {
+        if sweep.ordered && self.backing().provider().info().free_synchronizes {
+            return;
+        }
+        let mut held = self.backing().held();
+        // The backing counts a failure, and the slab stays for the next sweep.
+        let _ = self.release_idle(|size, idleness| {
+            let goes = idleness.has_expired(sweep) && sweep.allows(held, size);
+            held -= if goes { size.min(held) } else { 0 };
+            goes
+        });
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<()> {
+        if self.first_whole == 0 {
+            return self.proxy.reserve(bytes);
+        }
+        let (size, reserved) = (self.params.slab_min_size, self.buckets.len() - 1);
+        let align = (size.next_power_of_two() / 2)
+            .min(self.backing().provider().info().max_alignment)
+            .max(self.classes.smallest());
+        let have = self.buckets[reserved].visit().idle.len() as u64;
+        for _ in have..bytes.div_ceil(size) {
+            let slab = self.proxy.acquire(size, align, reserved as u16, FREE)?;
+            self.keep(&mut self.buckets[reserved].lock(), slab, true);
+        }
+        Ok(())
+    }
+
+    fn largest_free(&self) -> u64 {
+        self.idle_sizes().max().unwrap_or(0)
+    }
+
+    fn idle_bytes(&self) -> u64 {
+        self.idle_sizes().sum()
+    }
+
+    fn buckets(&self) -> Vec<BucketStats> {
+        let stats = |class: usize| {
+            let bucket = self.buckets[class].visit();
+            let common = BucketStats {
+                size: self.classes.size(class),
+                slabs_idle: bucket.idle.len() as u64,
+                slabs_idle_peak: bucket.idle_peak,
+                ..Default::default()
+            };
+            if class < self.first_whole {
+                // The engine adds every allocation, which leaves those that took no new slab.
+                return BucketStats {
+                    allocations_from_pool: bucket.reused.wrapping_sub(bucket.taken),
+                    ..common
+                };
+            }
+            BucketStats {
+                allocations: bucket.taken,
+                allocations_from_pool: bucket.reused,
+                frees: bucket.returned,
+                slabs_in_use: bucket.taken.saturating_sub(bucket.returned),
+                slabs_in_use_peak: bucket.out_peak,
+                ..common
+            }
+        };
+        (0..self.buckets.len() - 1).map(stats).collect()
+    }
+
+    fn knobs(&self) -> Knobs<'_> {
+        PARAMS.on(&self.params)
+    }
+}
+
+impl Drop for Disjoint {
+    fn drop(&mut self) {
+        if let Some(limit) = &self.params.shared_limit {
+            limit.discount(self.idle_bytes());
+        }
+    }
+}

@@ -1,0 +1,389 @@
+//! The handle through which programs use a pool.
+
+use std::any::Any;
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use usmpool_ctl::Node;
+use usmpool_providers::{
+    Address, Error, ErrorKind, EventHandle, ProviderHandle, Result, StreamHandle,
+};
+
+use crate::detours::{OBSERVED, SWEEP};
+use crate::front::Front;
+use crate::gate::Gate;
+use crate::lock::Patience;
+use crate::order::stream_key;
+use crate::pool::not_a_block;
+use crate::{Backing, BucketStats, Capture, Leak, Pool, PoolStats, Range};
+
+/// A shared pool. It is destroyed, and its memory returned, when the last handle and the last
+/// [`Block`](crate::Block) are dropped.
+///
+/// Sizes are in bytes and never zero. An alignment is a power of two, or zero for the pool's default.
+#[derive(Clone)]
+pub struct PoolHandle(pub(crate) Arc<Keeper>);
+
+/// Owns a pool for its users. ctl and the budget only visit, so the pool ends on its last user's thread,
+/// before that user goes on to destroy the context.
+pub(crate) struct Keeper {
+    pub front: ManuallyDrop<Arc<Front>>,
+    pub gate: Arc<Gate>,
+    pub registrations: Option<(usmpool_providers::Registration, usmpool_ctl::Registration)>,
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.front.backing.identity.close();
+        self.registrations = None;
+        // SAFETY: the field is not used again.
+        let mut shared = unsafe { ManuallyDrop::take(&mut self.front) };
+        let mut patience = Patience::default();
+        while let Err(visited) = Arc::try_unwrap(shared) {
+            if Gate::is_visiting() {
+                return;
+            }
+            shared = visited;
+            patience.wait();
+        }
+    }
+}
+
+impl PoolHandle {
+    #[inline(always)]
+    pub(crate) fn front(&self) -> &Front {
+        &self.0.front
+    }
+
+    pub(crate) fn backing(&self) -> &Backing {
+        &self.front().backing
+    }
+
+    /// Allocates a block that the caller must free.
+    #[inline]
+    pub fn allocate_raw(&self, size: u64, align: u64) -> Result<Address> {
+        self.front().allocate(size, align)
+    }
+
+    /// Frees a block that the device has finished with. Any address but that of one of this pool's live
+    /// blocks is refused, and changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block, and nothing uses it any more but streams named to
+    /// [`record_use`](Self::record_use).
+    #[inline]
+    pub unsafe fn free(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.front().free(address) }
+    }
+
+    /// Allocates a block of zeros, where the host can touch the memory.
+    pub fn allocate_zeroed_raw(&self, size: u64, align: u64) -> Result<Address> {
+        self.require_host_access("zeroed allocation")?;
+        let address = self.allocate_raw(size, align)?;
+        if !(self.provider().info().zeroed && self.front().pool.passes_through(address)) {
+            // SAFETY: the block is new, at least that long, and the host can touch it.
+            unsafe { address.as_ptr::<u8>().write_bytes(0, size as usize) }
+        }
+        Ok(address)
+    }
+
+    /// Changes the size of a block and keeps its contents, where the host can touch the memory. A block
+    /// that moves has the default alignment. After an error the old block is as it was.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    pub unsafe fn reallocate(&self, address: Address, size: u64) -> Result<Address> {
+        // SAFETY: the caller's promise.
+        unsafe { self.reallocate_aligned(address, size, 0) }
+    }
+
+    pub(crate) unsafe fn reallocate_aligned(
+        &self,
+        address: Address,
+        size: u64,
+        align: u64,
+    ) -> Result<Address> {
+        self.require_host_access("reallocation")?;
+        let old_size = self.usable_size(address)?;
+        if size <= old_size && size != 0 && self.front().pool.block_size(size, align) > old_size / 2
+        {
+            return Ok(address);
+        }
+        let moved = self.allocate_raw(size, align)?;
+        // SAFETY: both blocks are live, distinct and long enough, and the host can touch them. Then the
+        // caller gives up the old one; if that fails, nobody has seen the new one.
+        unsafe {
+            moved
+                .as_ptr::<u8>()
+                .copy_from_nonoverlapping(address.as_ptr(), size.min(old_size) as usize);
+            self.free(address).inspect_err(|_| drop(self.free(moved)))?;
+        }
+        Ok(moved)
+    }
+
+    #[inline]
+    fn require_host_access(&self, feature: &str) -> Result<()> {
+        let info = self.provider().info();
+        match info.host_accessible {
+            true => Ok(()),
+            false => Err(Error::unsupported(
+                format_args!("{feature} of memory that the host can't touch"),
+                &info.driver,
+            )),
+        }
+    }
+
+    /// The size of the live block that starts at `address`. It is at least what was asked for, and does
+    /// not change.
+    #[inline]
+    pub fn usable_size(&self, address: Address) -> Result<u64> {
+        let block = self
+            .block_at(address)
+            .filter(|block| block.address == address);
+        block
+            .map(|block| block.size)
+            .ok_or_else(|| not_a_block(address))
+    }
+
+    /// The live block that holds `address`.
+    #[inline]
+    pub fn block_at(&self, address: Address) -> Option<Range> {
+        self.front().pool.block_at(address)
+    }
+
+    /// Allocates a block for work given to `stream` from now on. Other streams must be ordered after it.
+    ///
+    /// The pool keeps the stream, and may record events on it later, until
+    /// [`retire_stream`](Self::retire_stream).
+    #[inline]
+    pub fn allocate_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
+        let front = self.front();
+        if front.is_routine(size, align, SWEEP | OBSERVED) {
+            return front.allocate_on(size, align, stream);
+        }
+        let allocate = || Ok((front.allocate_on(size, align, stream)?, ()));
+        Ok(front
+            .with_care(size, align, Some(stream), true, allocate)?
+            .0)
+    }
+
+    /// Allocates a block that may be used once all the events have completed, for a runtime that orders
+    /// its own work. The caller shares the events with the pool.
+    pub fn allocate_with_events(
+        &self,
+        size: u64,
+        align: u64,
+    ) -> Result<(Address, Vec<EventHandle>)> {
+        self.front().with_care(size, align, None, true, || {
+            self.front().allocate_with_events(size, align)
+        })
+    }
+
+    /// Frees a block once the work given to `stream` so far has finished.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block, and nothing else uses it but streams named to
+    /// [`record_use`](Self::record_use).
+    #[inline]
+    pub unsafe fn free_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        self.front().tell_freed(address, Some(stream));
+        self.front().free_on(address, stream)
+    }
+
+    /// Frees a block once `event` has completed. The pool keeps the event until then; it must not be
+    /// reset or recorded again meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block, and nothing uses it after the event but streams named to
+    /// [`record_use`](Self::record_use).
+    pub unsafe fn free_after(&self, address: Address, event: EventHandle) -> Result<()> {
+        self.front().tell_freed(address, None);
+        self.front().free_after(address, event)
+    }
+
+    /// Notes that `stream` uses the live block that holds `address`, so that its free waits for that
+    /// stream too. On a stream that only its owner may record on, call it after submitting the work.
+    pub fn record_use(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        self.front().record_use(address, stream)?;
+        self.front()
+            .tell(|observer, pool| observer.used(pool, address, stream_key(stream) as u64));
+        Ok(())
+    }
+
+    /// Lets go of a stream, so that its owner may destroy it. Its blocks come back as its work finishes.
+    pub fn retire_stream(&self, stream: &StreamHandle) -> Result<()> {
+        self.front().retire_stream(stream)
+    }
+
+    /// Blocks the host until the device has finished with every block freed so far.
+    pub fn wait_for_pending(&self) -> Result<()> {
+        self.front().wait_for_pending()
+    }
+
+    /// A scope for the memory of a graph. Make it before the driver's capture begins.
+    pub fn new_capture(&self) -> Capture {
+        Capture::new(self.clone())
+    }
+
+    /// Returns idle memory to the provider until at most `keep` bytes are cached, and says how much.
+    pub fn trim(&self, keep: u64) -> Result<u64> {
+        self.front().trim(keep)
+    }
+
+    /// Returns at least `bytes` of idle memory if there is that much, and says how much.
+    pub fn release(&self, bytes: u64) -> Result<u64> {
+        self.front().release(bytes)
+    }
+
+    /// Takes memory ahead, so that `bytes` can be allocated with no driver call. It decays like any idle
+    /// memory, unless [`set_floor`](Self::set_floor) keeps it.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        self.front().reserve(bytes)
+    }
+
+    /// Whether a request for `size` bytes would succeed now, if need be by releasing idle memory. It
+    /// allocates and releases nothing.
+    pub fn fits(&self, size: u64) -> bool {
+        let (front, provider) = (self.front(), self.provider());
+        let room = || {
+            front
+                .backing
+                .room()
+                .saturating_add(front.pool.idle_bytes())
+                .min(provider.room_after_reclaim())
+        };
+        provider.check(size, 0).is_ok() && (size <= front.pool.largest_free() || size <= room())
+    }
+
+    /// The statistics.
+    pub fn stats(&self) -> PoolStats {
+        self.front().stats()
+    }
+
+    /// The statistics of each size class.
+    pub fn buckets(&self) -> Vec<BucketStats> {
+        self.front().pool.buckets()
+    }
+
+    /// The plain driver allocations that the pool holds.
+    pub fn regions(&self) -> Vec<Range> {
+        self.backing().regions()
+    }
+
+    /// The most bytes that the pool's thread caches can hold, however many threads there are.
+    pub fn thread_cache_bound(&self) -> u64 {
+        self.front().pool.thread_cache_bound()
+    }
+
+    /// Sets every peak to the current value.
+    pub fn reset_peaks(&self) {
+        self.backing().lanes.reset_peaks();
+    }
+
+    /// The hard limit on bytes held.
+    pub fn limit(&self) -> Option<u64> {
+        self.backing().limit()
+    }
+
+    /// Sets the hard limit on bytes held, and releases idle memory above it. Live blocks stay.
+    pub fn set_limit(&self, limit: Option<u64>) {
+        self.front().set_limit(limit);
+    }
+
+    /// Sets how many bytes decay leaves the pool holding.
+    pub fn set_floor(&self, bytes: u64) {
+        self.backing().schedule.floor.store(bytes, Relaxed);
+    }
+
+    /// Sets how long memory stays idle before it is returned, or `None` for ever.
+    pub fn set_decay(&self, window: Option<Duration>) {
+        self.backing().schedule.set_window(window);
+    }
+
+    /// Runs decay now. Allocations do so by themselves; this is for a program that has gone quiet.
+    pub fn decay(&self) {
+        self.front().sweep(false);
+    }
+
+    /// The user's own number, which [`owner_of`](crate::owner_of) finds from any address.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.backing().identity.tag.load(Acquire)
+    }
+
+    /// Sets the tag.
+    pub fn set_tag(&self, tag: u64) {
+        self.backing().identity.tag.store(tag, Release);
+    }
+
+    /// The name in ctl.
+    pub fn name(&self) -> &str {
+        self.backing().name()
+    }
+
+    /// A number that no other pool or provider has.
+    pub fn id(&self) -> u64 {
+        self.backing().identity.id()
+    }
+
+    /// `arena`, `disjoint`, `proxy` or `custom`.
+    pub fn kind(&self) -> &'static str {
+        self.front().kind
+    }
+
+    /// The provider.
+    #[inline]
+    pub fn provider(&self) -> &ProviderHandle {
+        self.front().backing.provider()
+    }
+
+    /// The user's own pool, if it is a `P`.
+    pub fn custom<P: Pool>(&self) -> Option<&P> {
+        (&*self.front().pool as &dyn Any).downcast_ref()
+    }
+
+    /// This pool's part of the ctl tree.
+    pub fn ctl(&self) -> &dyn Node {
+        &*self.0.gate
+    }
+
+    /// Checks the pool's invariants, while no other call is in progress.
+    pub fn check(&self) -> Result<()> {
+        self.front().check()
+    }
+
+    /// Destroys the pool, and says what was still live. It is an error, and only drops this handle, if
+    /// other handles or blocks remain.
+    pub fn close(self) -> Result<Leak> {
+        let shared = |_| {
+            Error::new(
+                ErrorKind::InvalidArgument,
+                "the pool has other handles or blocks, and lives until they are dropped",
+            )
+        };
+        let keeper = Arc::try_unwrap(self.0).map_err(shared)?;
+        Ok(keeper.front.leak())
+    }
+}
+
+impl PartialEq for PoolHandle {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for PoolHandle {}
+
+impl fmt::Debug for PoolHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} pool {:?} #{}", self.kind(), self.name(), self.id())
+    }
+}

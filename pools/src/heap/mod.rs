@@ -1,0 +1,426 @@
+//! The extent heap: best fit with splitting and coalescing, on addresses alone. It calls nothing.
+//!
+//! The extents of an area tile it, linked in address order. A free extent is in the bins of its mark's
+//! label. Two free neighbours always have different labels.
+
+#![forbid(unsafe_code)]
+
+mod bins;
+mod chunks;
+mod marks;
+
+use usmpool_providers::Result;
+
+use crate::Idleness;
+use crate::map::{FREE, LIVE};
+use crate::pool::{ensure, round_up};
+use bins::Bins;
+pub(crate) use chunks::{Chunks, Slot};
+pub(crate) use marks::{CLEAN, Label, Mark};
+
+/// No block is shorter, unless it is alone in its area. So at most one starts in each granule.
+pub(crate) const GRANULE: u64 = 32 << 10;
+
+pub(crate) type Id = u32;
+/// The extent that stands for none. It is never free, so nothing merges with it.
+const NONE: Id = 0;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Extent {
+    pub start: u64,
+    pub size: u64,
+    pub area: u32,
+    sequence: u64,
+    label: Label,
+    state: u8,
+    bin: u16,
+    before: Id,
+    after: Id,
+    previous_in_bin: Id,
+    next_in_bin: Id,
+}
+
+impl Extent {
+    const BLANK: Self = Self {
+        start: 0,
+        size: 0,
+        area: 0,
+        sequence: 0,
+        label: CLEAN,
+        state: LIVE,
+        bin: 0,
+        before: NONE,
+        after: NONE,
+        previous_in_bin: NONE,
+        next_in_bin: NONE,
+    };
+
+    /// Where a block of this alignment would start in it.
+    #[inline(always)]
+    pub fn aligned_start(&self, align: u64) -> u64 {
+        round_up(self.start, align)
+    }
+
+    /// The same extent as if it ran on for `size` bytes.
+    pub fn stretched(&self, size: u64) -> Self {
+        Self { size, ..*self }
+    }
+
+    #[inline(always)]
+    pub fn holds(&self, size: u64, align: u64) -> bool {
+        self.aligned_start(align)
+            .wrapping_sub(self.start)
+            .saturating_add(size)
+            <= self.size
+    }
+}
+
+/// One driver allocation or reserved range. Extents never merge across two.
+#[derive(Default)]
+pub(crate) struct Area {
+    pub base: u64,
+    /// Zero once the area is gone.
+    pub size: u64,
+    /// Bytes in blocks.
+    pub used: u64,
+    pub idleness: Idleness,
+    /// Whether a block was freed here with no event to vouch for it.
+    pub unvouched: bool,
+    /// Whether the user reserved it, so that any request may split it.
+    pub reserved: bool,
+    /// What backs it, if it is a reserved range.
+    pub chunks: Option<Box<Chunks>>,
+    first: Id,
+    /// For each granule, the block that starts in it.
+    starts: Vec<Id>,
+}
+
+#[derive(Default)]
+pub(crate) struct Heap {
+    extents: Vec<Extent>,
+    spare_extents: Vec<Id>,
+    pub areas: Vec<Area>,
+    spare_areas: Vec<u32>,
+    /// By label.
+    bins: Vec<Bins>,
+    /// By label, the sequence number up to which marks are complete.
+    completed: Vec<u64>,
+    /// Whether anyone needs clean memory. Until then it merges with pending neighbours.
+    pub keeps_clean: bool,
+    /// Bytes in blocks.
+    pub used: u64,
+    pub used_peak: u64,
+    /// How many areas hold no block.
+    pub empty_areas: u32,
+    /// Counts frees.
+    pub frees: u64,
+    largest_block: u64,
+}
+
+impl Heap {
+    #[inline(always)]
+    pub fn extent(&self, id: Id) -> &Extent {
+        &self.extents[id as usize]
+    }
+
+    #[inline(always)]
+    fn create(&mut self, extent: Extent) -> Id {
+        match self.spare_extents.pop() {
+            Some(id) => {
+                self.extents[id as usize] = extent;
+                id
+            }
+            None => {
+                self.extents.push(extent);
+                (self.extents.len() - 1) as Id
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn bin(&mut self, id: Id) {
+        let label = self.extent(id).label;
+        self.bins[usize::from(label)].insert(&mut self.extents, id);
+    }
+
+    #[inline(always)]
+    fn unbin(&mut self, id: Id) {
+        let label = self.extent(id).label;
+        self.bins[usize::from(label)].remove(&mut self.extents, id);
+    }
+
+    /// Adds an area that is one free extent, and returns that.
+    pub fn add_area(&mut self, base: u64, size: u64) -> Id {
+        if self.extents.is_empty() {
+            self.extents.push(Extent::BLANK);
+            self.add_label(CLEAN);
+        }
+        let area = self.spare_areas.pop().unwrap_or_else(|| {
+            self.areas.push(Area::default());
+            (self.areas.len() - 1) as u32
+        });
+        let first = self.create(Extent {
+            start: base,
+            size,
+            area,
+            state: FREE,
+            ..Extent::BLANK
+        });
+        let starts = vec![NONE; size.div_ceil(GRANULE) as usize];
+        self.areas[area as usize] = Area {
+            base,
+            size,
+            first,
+            starts,
+            ..Area::default()
+        };
+        self.empty_areas += 1;
+        self.bin(first);
+        first
+    }
+
+    /// Removes an area that holds no block.
+    pub fn remove_area(&mut self, area: u32) {
+        for id in self.extents_of(area).collect::<Vec<_>>() {
+            self.unbin(id);
+            self.spare_extents.push(id);
+        }
+        self.areas[area as usize] = Area::default();
+        self.spare_areas.push(area);
+        self.empty_areas -= 1;
+    }
+
+    pub fn extents_of(&self, area: u32) -> impl Iterator<Item = Id> {
+        let next = |id: &Id| Some(self.extent(*id).after).filter(|&after| after != NONE);
+        std::iter::successors(
+            Some(self.areas[area as usize].first).filter(|&first| first != NONE),
+            next,
+        )
+    }
+
+    /// The best free extent of `label` that `accept` takes.
+    #[inline(always)]
+    pub fn best_fit(
+        &self,
+        label: Label,
+        size: u64,
+        depth: usize,
+        accept: impl Fn(&Extent) -> bool,
+    ) -> Option<Id> {
+        self.bins
+            .get(usize::from(label))?
+            .best_fit(&self.extents, size, depth, accept)
+    }
+
+    /// Every free extent of at least `size`, whatever its mark.
+    pub fn free_extents(&self, size: u64) -> impl Iterator<Item = Id> {
+        let binned = self
+            .bins
+            .iter()
+            .flat_map(move |bins| bins.from(&self.extents, size));
+        binned.filter(move |&id| self.extent(id).size >= size)
+    }
+
+    /// Cuts an extent after `size` bytes, and returns the rest, which is in no bin.
+    #[inline(always)]
+    fn split(&mut self, id: Id, size: u64) -> Id {
+        let whole = *self.extent(id);
+        let rest = self.create(Extent {
+            start: whole.start + size,
+            size: whole.size - size,
+            before: id,
+            ..whole
+        });
+        self.extents[whole.after as usize].before = rest;
+        let first = &mut self.extents[id as usize];
+        (first.size, first.after) = (size, rest);
+        rest
+    }
+
+    /// Makes one extent of `id` and the next, neither of which is in a bin.
+    #[inline(always)]
+    fn join(&mut self, id: Id) {
+        let next_id = self.extent(id).after;
+        let next = *self.extent(next_id);
+        self.extents[next.after as usize].before = id;
+        let joined = &mut self.extents[id as usize];
+        joined.size += next.size;
+        joined.after = next.after;
+        joined.label = joined.label.max(next.label);
+        joined.sequence = joined.sequence.max(next.sequence);
+        self.spare_extents.push(next_id);
+    }
+
+    /// Makes a block of `size` bytes at `start`, in the free extent `id` and as many of its free
+    /// successors as it takes. `passed` sees the mark of each.
+    #[inline(always)]
+    pub fn carve(&mut self, mut id: Id, start: u64, size: u64, mut passed: impl FnMut(Mark)) -> Id {
+        self.unbin(id);
+        if start != self.extent(id).start {
+            let padding = id;
+            id = self.split(padding, start - self.extent(padding).start);
+            self.bin(padding);
+        }
+        passed(self.extent(id).mark());
+        while self.extent(id).size < size {
+            let next = self.extent(id).after;
+            let mark = self.extent(next).mark();
+            self.unbin(next);
+            self.join(id);
+            self.extents[id as usize].set_mark(mark);
+            passed(mark);
+        }
+        if self.extent(id).size > size {
+            let rest = self.split(id, size);
+            self.bin(rest);
+        }
+        let block = &mut self.extents[id as usize];
+        block.state = LIVE;
+        let area = &mut self.areas[block.area as usize];
+        area.starts[((start - area.base) / GRANULE) as usize] = id;
+        self.empty_areas -= u32::from(area.used == 0);
+        area.used += size;
+        self.used += size;
+        self.used_peak = self.used_peak.max(self.used);
+        self.largest_block = self.largest_block.max(size);
+        id
+    }
+
+    /// The block in `state` that starts at `address`.
+    #[inline(always)]
+    pub fn block_starting(&self, area: u32, address: u64, state: u8) -> Option<Id> {
+        let area = self.areas.get(area as usize)?;
+        let id = *area
+            .starts
+            .get((address.wrapping_sub(area.base) / GRANULE) as usize)?;
+        let block = self.extent(id);
+        (block.start == address && block.state == state).then_some(id)
+    }
+
+    /// The block in `state` that holds `address`.
+    pub fn block_holding(&self, area: u32, address: u64, state: u8) -> Option<&Extent> {
+        let area = self.areas.get(area as usize)?;
+        let last = (address.wrapping_sub(area.base) / GRANULE) as usize;
+        let reach = last.saturating_sub(self.largest_block.div_ceil(GRANULE) as usize);
+        let earlier = area
+            .starts
+            .get(reach..=last)?
+            .iter()
+            .rev()
+            .filter(|&&id| id != NONE);
+        let block = earlier
+            .map(|&id| self.extent(id))
+            .find(|block| block.start <= address)?;
+        (address - block.start < block.size && block.state == state).then_some(block)
+    }
+
+    #[inline(always)]
+    pub fn set_state(&mut self, id: Id, state: u8) {
+        self.extents[id as usize].state = state;
+    }
+
+    /// Frees a block, which stays pending if `mark` is not clean.
+    #[inline(always)]
+    pub fn free(&mut self, id: Id, mark: Mark, vouched: bool) {
+        let block = &mut self.extents[id as usize];
+        block.state = FREE;
+        block.set_mark(mark);
+        let area = &mut self.areas[block.area as usize];
+        let offset = block.start - area.base;
+        area.starts[(offset / GRANULE) as usize] = NONE;
+        area.used -= block.size;
+        area.idleness = Idleness::USED;
+        area.unvouched |= !vouched;
+        self.empty_areas += u32::from(area.used == 0);
+        self.used -= block.size;
+        self.frees += 1;
+        if let Some(chunks) = &mut area.chunks {
+            chunks.note_free(offset, block.size, self.frees, mark.sequence, vouched);
+        }
+        self.coalesce(id);
+    }
+
+    /// Merges a free extent that is in no bin with its neighbours, and bins the result.
+    #[inline(always)]
+    fn coalesce(&mut self, mut id: Id) {
+        // Taking in a clean neighbour can bring one with the same label next to it.
+        while let before = self.extent(id).before
+            && self.may_merge(id, before)
+        {
+            self.unbin(before);
+            self.join(before);
+            id = before;
+            if self.keeps_clean {
+                break;
+            }
+        }
+        while let after = self.extent(id).after
+            && self.may_merge(id, after)
+        {
+            self.unbin(after);
+            self.join(id);
+            if self.keeps_clean {
+                break;
+            }
+        }
+        self.bin(id);
+    }
+
+    pub fn check(&self) -> Result<()> {
+        let (mut free, mut empty) = (0, 0);
+        for (number, area) in self
+            .areas
+            .iter()
+            .enumerate()
+            .filter(|(_, area)| area.size != 0)
+        {
+            let (mut at, mut used, mut blocks, mut before) = (area.base, 0, 0, NONE);
+            for id in self.extents_of(number as u32) {
+                let extent = self.extent(id);
+                ensure(
+                    extent.start == at && extent.size > 0 && extent.before == before,
+                    "extents tile their area",
+                )?;
+                if extent.state == FREE {
+                    let previous = self.extent(before);
+                    ensure(
+                        previous.state != FREE || previous.label != extent.label,
+                        "free neighbours have merged",
+                    )?;
+                    free += 1;
+                } else {
+                    ensure(
+                        self.block_starting(number as u32, at, extent.state) == Some(id),
+                        "a block is found by its start",
+                    )?;
+                    ensure(
+                        area.chunks
+                            .as_ref()
+                            .is_none_or(|it| it.covers(at - area.base, extent.size)),
+                        "a block is backed",
+                    )?;
+                    (used, blocks) = (used + extent.size, blocks + 1);
+                }
+                (at, before) = (at + extent.size, id);
+            }
+            ensure(
+                at - area.base == area.size && used == area.used,
+                "an area's bytes add up",
+            )?;
+            ensure(
+                area.starts.iter().filter(|&&id| id != NONE).count() == blocks,
+                "only blocks have starts",
+            )?;
+            empty += u32::from(used == 0);
+        }
+        ensure(
+            self.free_extents(0).count() == free,
+            "every free extent is in a bin",
+        )?;
+        ensure(
+            empty == self.empty_areas
+                && self.areas.iter().map(|area| area.used).sum::<u64>() == self.used,
+            "the totals add up",
+        )
+    }
+}

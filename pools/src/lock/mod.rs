@@ -1,0 +1,283 @@
+//! A lock for short sections that costs no atomic instruction while one thread alone uses it.
+//!
+//! It starts as a spin lock. A thread that takes it many times in a row earns its *bias*: from then on
+//! that thread enters by writing to its own seat and reading the lock's word again. Any other thread
+//! first replaces the word, then forces a barrier on the whole process, then waits for the seat to
+//! clear. Either the owner sees the new word or the other thread sees the seat, so they never both enter.
+
+mod seat;
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicUsize, compiler_fence};
+use std::time::Duration;
+
+use crossbeam_utils::Backoff;
+use usmpool_providers::os;
+
+use seat::Seat;
+pub(crate) use seat::Thread;
+
+/// Locks are taken in rising rank, and never two of one rank. None is held in a call to a provider.
+pub(crate) const ORDER: usize = 0;
+pub(crate) const LANE: usize = 1;
+pub(crate) const STORE: usize = 2;
+pub(crate) const MAP: usize = 3;
+const RANKS: usize = 4;
+
+/// Any other word is the address of the seat that has the bias.
+const FREE: usize = 0;
+const USED: usize = 1;
+const VISITED: usize = 2;
+
+/// Taking a bias away costs microseconds, so each time it takes twice as many turns to earn again.
+const FIRST_STREAK: u32 = 1 << 10;
+const LONGEST_STREAK: u32 = 1 << 16;
+
+struct Streak {
+    thread: usize,
+    turns: u32,
+    needed: u32,
+}
+
+#[repr(C)]
+pub(crate) struct Lock<T, const RANK: usize> {
+    word: AtomicUsize,
+    value: UnsafeCell<T>,
+    streak: UnsafeCell<Streak>,
+}
+
+// SAFETY: the cells are reached only by the one thread that holds the lock.
+unsafe impl<T: Send, const RANK: usize> Sync for Lock<T, RANK> {}
+
+pub(crate) struct Guard<'a, T> {
+    value: &'a UnsafeCell<T>,
+    /// Unlocking stores `leave` here: in the seat if entered through the bias, else in the word.
+    exit: &'a AtomicUsize,
+    leave: usize,
+    stays_on_thread: PhantomData<*mut T>,
+}
+
+impl<T, const RANK: usize> Lock<T, RANK> {
+    pub const fn new(value: T) -> Self {
+        Self {
+            word: AtomicUsize::new(FREE),
+            value: UnsafeCell::new(value),
+            streak: UnsafeCell::new(Streak {
+                thread: 0,
+                turns: 0,
+                needed: FIRST_STREAK,
+            }),
+        }
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, T> {
+        self.lock_biased(Thread::current())
+            .unwrap_or_else(|| self.wait(USED))
+    }
+
+    /// Locks for a rare errand, which [`Self::try_use`] waits for rather than giving up.
+    pub fn visit(&self) -> Guard<'_, T> {
+        self.lock_biased(Thread::current())
+            .unwrap_or_else(|| self.wait(VISITED))
+    }
+
+    /// Locks if `thread`, the current one, has the bias.
+    #[inline(always)]
+    pub fn lock_biased(&self, thread: Thread) -> Option<Guard<'_, T>> {
+        if self.word.load(Relaxed) != thread.seat {
+            return None;
+        }
+        // SAFETY: a thread's seat equals a word only if it is a real one.
+        let inside = &unsafe { Seat::from_word(thread.seat) }.inside[RANK];
+        inside.store(self.address(), Relaxed);
+        compiler_fence(SeqCst);
+        let guard = self.guard(inside, 0);
+        (self.word.load(Acquire) == thread.seat).then_some(guard)
+    }
+
+    /// Locks unless another live thread is using the lock or has its bias.
+    pub fn try_use(&self) -> Option<Guard<'_, T>> {
+        let mut patience = Patience::default();
+        loop {
+            match self.word.load(Relaxed) {
+                USED => return None,
+                VISITED => patience.wait(),
+                word if word != FREE && !Self::may_take_bias(word) => return None,
+                word => {
+                    if let Some(guard) = self.take(word, USED) {
+                        return Some(guard);
+                    }
+                }
+            }
+        }
+    }
+
+    pub fn get_mut(&mut self) -> &mut T {
+        self.value.get_mut()
+    }
+
+    fn may_take_bias(word: usize) -> bool {
+        // SAFETY: the caller has ruled out the words that are not seats.
+        word == Thread::current().seat || unsafe { Seat::from_word(word) }.vacant.load(Relaxed)
+    }
+
+    #[inline(never)]
+    fn wait(&self, role: usize) -> Guard<'_, T> {
+        let mut patience = Patience::default();
+        loop {
+            let word = self.word.load(Relaxed);
+            if word != USED
+                && word != VISITED
+                && let Some(guard) = self.take(word, role)
+            {
+                return guard;
+            }
+            patience.wait();
+        }
+    }
+
+    /// Replaces `word`, which is `FREE` or a seat, with `role`.
+    #[inline]
+    fn take(&self, word: usize, role: usize) -> Option<Guard<'_, T>> {
+        self.word
+            .compare_exchange(word, role, Acquire, Relaxed)
+            .ok()?;
+        // SAFETY: the word is ours, and a thread that enters through the bias leaves the streak alone.
+        let streak = unsafe { &mut *self.streak.get() };
+        if word != FREE {
+            self.evict(word);
+            streak.needed = (streak.needed * 2).min(LONGEST_STREAK);
+        }
+        let thread = Thread::id();
+        streak.turns = if streak.thread == thread {
+            streak.turns + 1
+        } else {
+            0
+        };
+        streak.thread = thread;
+        let mut leave = FREE;
+        if streak.turns >= streak.needed {
+            streak.turns = 0;
+            let seat = os::has_process_barrier().then(Thread::seat).flatten();
+            leave = seat.map_or(FREE, Seat::word);
+        }
+        Some(self.guard(&self.word, leave))
+    }
+
+    #[cold]
+    fn evict(&self, word: usize) {
+        os::process_barrier();
+        // SAFETY: `take` passes only seats.
+        let inside = &unsafe { Seat::from_word(word) }.inside[RANK];
+        let mut patience = Patience::default();
+        while inside.load(Acquire) == self.address() {
+            patience.wait();
+        }
+    }
+
+    #[inline(always)]
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, exit: &'a AtomicUsize, leave: usize) -> Guard<'a, T> {
+        Guard {
+            value: &self.value,
+            exit,
+            leave,
+            stays_on_thread: PhantomData,
+        }
+    }
+}
+
+impl<T: Default, const RANK: usize> Default for Lock<T, RANK> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: a guard is handed out only while it holds the lock.
+        unsafe { &*self.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.exit.store(self.leave, Release);
+    }
+}
+
+/// Spins, then yields, then sleeps, so that a holder of lower priority gets to run.
+#[derive(Default)]
+pub(crate) struct Patience {
+    backoff: Backoff,
+    rounds: u32,
+}
+
+impl Patience {
+    pub fn wait(&mut self) {
+        self.rounds = self.rounds.saturating_add(1);
+        if self.rounds < 64 {
+            self.backoff.snooze();
+        } else {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bias_taken_away_mid_use_loses_no_update() {
+        const TURNS: u64 = if cfg!(miri) { 200 } else { 2_000_000 };
+        let lock = Lock::<u64, LANE>::new(0);
+        let visits = std::thread::scope(|scope| {
+            let owner = scope.spawn(|| (0..TURNS).for_each(|_| *lock.lock() += 1));
+            let mut visits = 0;
+            while !owner.is_finished() {
+                *lock.visit() += 1;
+                visits += 1;
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            visits
+        });
+        assert_eq!(*lock.lock(), TURNS + visits);
+    }
+
+    #[test]
+    fn a_live_thread_keeps_its_bias_and_an_ended_one_does_not() {
+        let lock = Lock::<(), LANE>::new(());
+        let usable_elsewhere =
+            || std::thread::scope(|s| s.spawn(|| lock.try_use().is_some()).join().unwrap());
+        std::thread::scope(|scope| {
+            let owner = scope.spawn(|| {
+                (0..=FIRST_STREAK).for_each(|_| drop(lock.lock()));
+                assert_eq!(usable_elsewhere(), !os::has_process_barrier());
+            });
+            owner.join().unwrap();
+        });
+        drop(lock.lock());
+        assert!(usable_elsewhere());
+    }
+}

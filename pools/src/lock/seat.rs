@@ -1,0 +1,104 @@
+//! What a thread keeps: its lane, and a seat once it has earned a lock's bias.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, PoisonError};
+
+use super::RANKS;
+
+/// Where a thread shows which biased locks it is inside. Seats are reused and never freed, so a lock
+/// may name one whose thread has ended.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Seat {
+    /// For each rank, the address of the lock held through its bias, or zero.
+    pub inside: [AtomicUsize; RANKS],
+    pub vacant: AtomicBool,
+}
+
+impl Seat {
+    #[inline]
+    pub fn word(&'static self) -> usize {
+        std::ptr::from_ref(self).expose_provenance()
+    }
+
+    /// # Safety
+    ///
+    /// `word` came from [`Seat::word`].
+    #[inline]
+    pub unsafe fn from_word(word: usize) -> &'static Self {
+        // SAFETY: seats are never freed.
+        unsafe { &*std::ptr::with_exposed_provenance(word) }
+    }
+}
+
+/// Equals no lock word.
+pub(super) const NO_SEAT: usize = usize::MAX;
+
+/// It has no destructor, so it works from `atexit` and from other thread-local destructors.
+#[derive(Clone, Copy)]
+pub(crate) struct Thread {
+    pub(super) seat: usize,
+    /// The lane that this thread uses in every pool.
+    pub lane: usize,
+}
+
+thread_local! {
+    static THREAD: Cell<Thread> = const { Cell::new(Thread { seat: NO_SEAT, lane: 0 }) };
+    static LEASE: Lease = Lease::take();
+}
+
+impl Thread {
+    #[inline]
+    pub fn current() -> Self {
+        THREAD.get()
+    }
+
+    pub fn move_to(lane: usize) {
+        THREAD.set(Self {
+            lane,
+            ..THREAD.get()
+        });
+    }
+
+    /// Differs between live threads.
+    pub(super) fn id() -> usize {
+        THREAD.with(|thread| std::ptr::from_ref(thread).addr())
+    }
+
+    /// This thread's seat, unless the thread is ending.
+    pub(super) fn seat() -> Option<&'static Seat> {
+        LEASE.try_with(|lease| lease.0).ok()
+    }
+}
+
+static VACANT: Mutex<Vec<&'static Seat>> = Mutex::new(Vec::new());
+
+struct Lease(&'static Seat);
+
+impl Lease {
+    fn take() -> Self {
+        let vacant = VACANT.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let seat = vacant.unwrap_or_else(|| Box::leak(Box::default()));
+        seat.vacant.store(false, Relaxed);
+        THREAD.set(Thread {
+            seat: seat.word(),
+            ..THREAD.get()
+        });
+        Self(seat)
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        THREAD.set(Thread {
+            seat: NO_SEAT,
+            ..THREAD.get()
+        });
+        self.0.vacant.store(true, Relaxed);
+        VACANT
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(self.0);
+    }
+}

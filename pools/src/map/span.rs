@@ -1,0 +1,179 @@
+//! Descriptors of the ranges in the address map. They are reused and never freed, so a stale one can
+//! always be read; its serial number tells whether it still describes the same range.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+
+use crossbeam_utils::atomic::AtomicCell;
+use usmpool_providers::Address;
+
+use crate::Range;
+use crate::owner::Identity;
+
+/// The states of a block.
+pub(crate) const FREE: u8 = 0;
+pub(crate) const LIVE: u8 = 1;
+/// Freed by its user, but the device may still use it.
+pub(crate) const PARKED: u8 = 2;
+/// A large block that serves as a slab.
+pub(crate) const LENT: u8 = 3;
+
+const LAYER_BITS: u32 = 4;
+
+#[repr(C, align(64))]
+pub(crate) struct Span<D> {
+    base: AtomicU64,
+    size: AtomicU64,
+    owner: AtomicCell<Option<&'static Identity>>,
+    /// The serial number above the layer; zero while the descriptor is spare.
+    stamp: AtomicU64,
+    pub detail: D,
+}
+
+/// What a descriptor holds besides its range.
+pub(crate) trait Detail: Sync + 'static {
+    /// A detail with room for `capacity` blocks.
+    fn with_capacity(capacity: usize) -> Self;
+    fn capacity(&self) -> usize;
+}
+
+/// One allocation from a provider, or one reserved range.
+#[derive(Default)]
+pub(crate) struct Region {
+    /// The state of the block, where the region is one.
+    pub state: AtomicU8,
+    /// The size class or the heap that it belongs to, in its pool's own numbering.
+    pub group: AtomicU16,
+    /// Its number in that heap.
+    pub index: AtomicU32,
+    /// Its place in its pool's list of regions.
+    pub position: AtomicU32,
+}
+
+/// A run of equal small blocks.
+pub(crate) struct Slab {
+    /// Names the pool and the lane; zero once the slab is retired. It changes under that lane's lock.
+    pub home: AtomicU64,
+    /// One for each block, and perhaps some more, which stay `FREE`.
+    pub states: &'static [AtomicU8],
+    /// Its place in its lane's list of slabs.
+    pub slot: AtomicU32,
+    pub class: AtomicU16,
+}
+
+impl Detail for Region {
+    fn with_capacity(_: usize) -> Self {
+        Self::default()
+    }
+
+    fn capacity(&self) -> usize {
+        1
+    }
+}
+
+/// Two slabs' states never share a cache line, since two threads would fight over it.
+#[repr(align(64))]
+struct Line(#[expect(dead_code, reason = "read through `states`")] [AtomicU8; 64]);
+
+impl Detail for Slab {
+    fn with_capacity(capacity: usize) -> Self {
+        let lines = (0..capacity.div_ceil(64)).map(|_| Line([const { AtomicU8::new(FREE) }; 64]));
+        let lines = Vec::leak(lines.collect());
+        // SAFETY: the lines are that many bytes of `AtomicU8` with no padding, and are never freed.
+        let states = unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), capacity) };
+        Self {
+            home: 0.into(),
+            states,
+            slot: 0.into(),
+            class: 0.into(),
+        }
+    }
+
+    fn capacity(&self) -> usize {
+        self.states.len()
+    }
+}
+
+impl<D: Detail> Span<D> {
+    pub(super) fn create(capacity: usize) -> &'static Self {
+        Box::leak(Box::new(Self {
+            base: 0.into(),
+            size: 0.into(),
+            owner: AtomicCell::new(None),
+            stamp: 0.into(),
+            detail: D::with_capacity(capacity),
+        }))
+    }
+
+    pub(super) fn describe(
+        &self,
+        range: Range,
+        owner: &'static Identity,
+        serial: u64,
+        layer: usize,
+    ) {
+        self.base.store(range.address.get(), Relaxed);
+        self.size.store(range.size, Relaxed);
+        self.owner.store(Some(owner));
+        self.stamp
+            .store(serial << LAYER_BITS | layer as u64, Release);
+    }
+
+    pub(super) fn forget(&self) {
+        self.stamp.store(0, Release);
+    }
+
+    #[inline(always)]
+    pub fn base(&self) -> u64 {
+        self.base.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn size(&self) -> u64 {
+        self.size.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn range(&self) -> Range {
+        // A descriptor is reachable only once described, so the base is not zero.
+        let address = Address::new(self.base()).unwrap_or(Address::LOWEST);
+        Range {
+            address,
+            size: self.size(),
+        }
+    }
+
+    #[inline(always)]
+    pub fn owner(&self) -> Option<&'static Identity> {
+        self.owner.load()
+    }
+
+    #[inline(always)]
+    pub fn is_owned_by(&self, owner: &Identity) -> bool {
+        self.owner().is_some_and(|it| std::ptr::eq(it, owner))
+    }
+
+    /// Never the same for two ranges.
+    #[inline]
+    pub fn serial(&self) -> u64 {
+        self.stamp.load(Acquire) >> LAYER_BITS
+    }
+
+    pub(super) fn layer(&self) -> usize {
+        (self.stamp.load(Relaxed) & ((1 << LAYER_BITS) - 1)) as usize
+    }
+
+    /// Moves a block from one state to another, unless it is in a different state or the descriptor
+    /// has been reused since `serial` was read. Of two racing calls, one succeeds.
+    #[inline]
+    pub fn change(&self, serial: u64, state: &AtomicU8, from: u8, to: u8) -> bool {
+        if serial == 0 || state.compare_exchange(from, to, AcqRel, Relaxed).is_err() {
+            return false;
+        }
+        let same_range = self.serial() == serial;
+        if !same_range {
+            let _ = state.compare_exchange(to, from, AcqRel, Relaxed);
+        }
+        same_range
+    }
+}

@@ -1,0 +1,116 @@
+//! The tables that lead from an address to a span, for 4 GiB of addresses in one layer of nesting.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+
+pub(super) const ZONE_BITS: u32 = 32;
+/// A span goes in the table with the largest granule that is no longer than the span. So at most two
+/// spans touch a granule, and a span below the coarse granule touches at most 65.
+pub(super) const FINE_BITS: u32 = 16;
+pub(super) const COARSE_BITS: u32 = 22;
+/// Descriptors are aligned to a cache line, which leaves room in a word for an offset in a granule.
+const ALIGN_BITS: u32 = 6;
+
+/// The two spans that may touch a granule. A word is zero, or a descriptor's address with an offset,
+/// so one load gives a span and its bound together, however a neighbour changes.
+pub(super) struct Granule {
+    /// The span that covers the first byte, and the offset of its last byte here.
+    head: AtomicU64,
+    /// The span that begins after the first byte, and the offset at which it does.
+    tail: AtomicU64,
+}
+
+#[inline(always)]
+fn unpack(word: u64) -> (usize, u64) {
+    (
+        ((word >> COARSE_BITS) << ALIGN_BITS) as usize,
+        word & ((1 << COARSE_BITS) - 1),
+    )
+}
+
+impl Granule {
+    /// The address of the descriptor of the span that covers `offset`, or zero.
+    #[inline(always)]
+    fn at(&self, offset: u64) -> usize {
+        let (head, last) = unpack(self.head.load(Acquire));
+        let (tail, first) = unpack(self.tail.load(Acquire));
+        // Which of the two it is can't be predicted when spans straddle granules.
+        let tail = std::hint::select_unpredictable(offset >= first, tail, 0);
+        std::hint::select_unpredictable((offset <= last) & (head != 0), head, tail)
+    }
+}
+
+#[repr(C)]
+pub(super) struct Zone {
+    pub number: u64,
+    /// The next zone with the same hash.
+    pub next: AtomicPtr<Zone>,
+    /// The same addresses, one level of nesting further in.
+    pub deeper: AtomicPtr<Zone>,
+    /// How many spans too short for the tables touch this zone.
+    pub short_spans: AtomicU64,
+    coarse: [Granule; 1 << (ZONE_BITS - COARSE_BITS)],
+    fine: [Granule; 1 << (ZONE_BITS - FINE_BITS)],
+}
+
+impl Zone {
+    /// An empty zone that lives for ever. Only the pages that are written take memory.
+    pub fn create(number: u64) -> &'static Self {
+        // SAFETY: every field is an integer or a pointer, for which zero is valid.
+        let mut zone = unsafe { Box::<Self>::new_zeroed().assume_init() };
+        zone.number = number;
+        Box::leak(zone)
+    }
+
+    #[inline(always)]
+    pub fn follow(link: &AtomicPtr<Zone>) -> Option<&'static Self> {
+        // SAFETY: a link is null or was set by `link`.
+        unsafe { link.load(Acquire).as_ref() }
+    }
+
+    pub fn link(&'static self, link: &AtomicPtr<Zone>) {
+        link.store(std::ptr::from_ref(self).cast_mut(), Release);
+    }
+
+    #[inline(always)]
+    fn granule(&self, address: u64, bits: u32) -> &Granule {
+        let index = (address as u32 >> bits) as usize;
+        if bits == FINE_BITS {
+            &self.fine[index]
+        } else {
+            &self.coarse[index]
+        }
+    }
+
+    /// The address of the descriptor that the table for `bits` has at `address`, or zero.
+    #[inline(always)]
+    pub fn descriptor(&self, address: u64, bits: u32) -> usize {
+        self.granule(address, bits).at(address & ((1 << bits) - 1))
+    }
+
+    /// The words, with their offsets, that stand for the bytes `first..=last` of this zone.
+    fn words(&self, first: u64, last: u64, bits: u32) -> impl Iterator<Item = (&AtomicU64, u64)> {
+        (first >> bits..=last >> bits).map(move |number| {
+            let start = number << bits;
+            let granule = self.granule(start, bits);
+            if first > start {
+                (&granule.tail, first - start)
+            } else {
+                (&granule.head, (last - start).min((1 << bits) - 1))
+            }
+        })
+    }
+
+    pub fn has_room(&self, first: u64, last: u64, bits: u32) -> bool {
+        self.words(first, last, bits)
+            .all(|(word, _)| word.load(Relaxed) == 0)
+    }
+
+    /// Points the bytes at a descriptor, or at none for zero.
+    pub fn write(&self, first: u64, last: u64, bits: u32, descriptor: usize) {
+        let packed = (descriptor as u64 >> ALIGN_BITS) << COARSE_BITS;
+        for (word, offset) in self.words(first, last, bits) {
+            word.store(if descriptor == 0 { 0 } else { packed | offset }, Release);
+        }
+    }
+}

@@ -1,0 +1,349 @@
+//! Allocating for a stream: its own freed memory first, then finished memory, then another stream's
+//! behind a wait on the device, then new memory.
+
+use usmpool_providers::{Address, EventHandle, Result, StreamHandle, catch_panic};
+
+use super::book::{Book, Held, Wait};
+use crate::arena::{Request, Store};
+use crate::detours::CAPTURING;
+use crate::front::Front;
+use crate::heap::{CLEAN, GRANULE, Label, Mark};
+use crate::map::PARKED;
+use crate::recovery::Need;
+
+/// After the heap has grown, events are recorded often for this many frees.
+const EAGER_FREES: u32 = 4096;
+/// Pending memory is borrowed only once it would hold this many such blocks. Until then the pool grows,
+/// so that a producer and its consumer can overlap.
+const PIPELINE_DEPTH: u64 = 2;
+
+/// A block, and the events that its user must wait for.
+type Ordered = (Address, Vec<EventHandle>);
+
+#[derive(Clone, Copy)]
+struct Order<'a> {
+    size: u64,
+    align: u64,
+    stream: Option<&'a StreamHandle>,
+    /// The label whose pending memory needs no event.
+    own: Label,
+    /// Whether the user can be made to wait for events.
+    borrows: bool,
+}
+
+impl Book {
+    /// Takes a parked block of exactly `size` that is finished with.
+    fn take_finished(&mut self, size: u64, align: u64) -> Option<Address> {
+        let mut stashed = self
+            .timelines
+            .iter_mut()
+            .filter_map(|it| it.stash.take_oldest(size, align, it.completed));
+        Some(stashed.next()?.address)
+    }
+
+    /// Takes the parked block that best fits, from `size` up to `most`, if there are `enough` such.
+    fn take_pending(&mut self, size: u64, most: u64, align: u64, enough: u64) -> Option<Held> {
+        let fits =
+            |block: &Held| (size..=most).contains(&block.size) && block.address.is_aligned(align);
+        let stashes = self.labels().zip(&self.timelines);
+        let mut stashed: Vec<_> = stashes
+            .flat_map(|(label, it)| {
+                it.stash
+                    .sizes()
+                    .map(move |(size, count)| (size, label, count))
+            })
+            .collect();
+        stashed.retain(|(found, ..)| (size..=most).contains(found));
+        if ((self.limbo.iter().filter(|block| fits(block)).count()
+            + stashed.iter().map(|it| it.2).sum::<usize>()) as u64)
+            < enough
+        {
+            return None;
+        }
+        stashed.sort_unstable();
+        let from_stash = stashed.into_iter().find_map(|(size, label, _)| {
+            let block = self
+                .timeline(label)
+                .stash
+                .take_oldest(size, align, u64::MAX)?;
+            Some(Held {
+                address: block.address,
+                size,
+                waits: vec![Wait::Mark(Mark {
+                    label,
+                    sequence: block.sequence,
+                })],
+                home: label,
+            })
+        });
+        from_stash.or_else(|| {
+            let (place, _) = self
+                .limbo
+                .iter()
+                .enumerate()
+                .filter(|(_, block)| fits(block))
+                .min_by_key(|(_, block)| block.size)?;
+            self.limbo.remove(place)
+        })
+    }
+}
+
+impl Front {
+    /// The heap and its request, if a block of this size would come from there.
+    #[inline(always)]
+    fn heap_request(&self, size: u64, align: u64, own: Label) -> Option<(&Store, Request)> {
+        let heap = self
+            .heap
+            .as_deref()
+            .filter(|heap| size > GRANULE || align > GRANULE || heap.serves_all())?;
+        Some((heap, heap.request(size, align).ordered(own)))
+    }
+
+    /// Allocates a block that work given to `stream` from now on may use.
+    #[inline]
+    pub fn allocate_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
+        let (mut book, label) = self.open_book(stream)?;
+        let immediate = book.timeline(label).immediate;
+        let own = if immediate { label } else { CLEAN };
+        if self.backing.detours.any(CAPTURING)
+            && let Some(capture) = book.capture_of(label)
+        {
+            drop(book);
+            return self.allocate_captured(size, align, capture, label);
+        }
+        if immediate
+            && book.limbo.is_empty()
+            && let Some((heap, request)) = self.heap_request(size, align, own)
+            && let Some(block) = heap.reuse(&request)
+        {
+            drop(book);
+            self.backing.note_allocated(block.size);
+            return Ok(block.address);
+        }
+        book.timeline(label).pins += 1;
+        drop(book);
+        let borrows = !self.backing.provider().info().host_accessible;
+        let outcome = self.allocate_in_order(Order {
+            size,
+            align,
+            stream: Some(stream),
+            own,
+            borrows,
+        });
+        self.book.lock().timeline(label).pins -= 1;
+        Ok(outcome?.0)
+    }
+
+    /// Allocates a block that may be used once the events have completed.
+    pub fn allocate_with_events(&self, size: u64, align: u64) -> Result<Ordered> {
+        self.allocate_in_order(Order {
+            size,
+            align,
+            stream: None,
+            own: CLEAN,
+            borrows: true,
+        })
+    }
+
+    /// Frees finished memory for a plain allocation that would otherwise make the pool grow.
+    pub fn allocate_finished(&self, size: u64, align: u64) -> Option<Address> {
+        self.poll_limbo(false);
+        self.find(
+            Order {
+                size,
+                align,
+                stream: None,
+                own: CLEAN,
+                borrows: false,
+            },
+            false,
+        )
+    }
+
+    fn allocate_in_order(&self, order: Order<'_>) -> Result<Ordered> {
+        if let Some(address) = self.take_own(order) {
+            return Ok((address, Vec::new()));
+        }
+        self.poll_limbo(true);
+        if let Some(address) = self.find(order, true) {
+            return Ok((address, Vec::new()));
+        }
+        if !self.is_cheap(order)
+            && let Some(borrowed) = self.borrow(order, false)
+        {
+            return Ok(borrowed);
+        }
+        self.grow(order, Need::Usual)
+            .map(|address| (address, Vec::new()))
+            .or_else(|error| {
+                if error.is_out_of_memory()
+                    && let Some(borrowed) = self.borrow(order, true)
+                {
+                    return Ok(borrowed);
+                }
+                Ok((
+                    self.recover(order.size, error, |need| self.grow(order, need))?,
+                    Vec::new(),
+                ))
+            })
+    }
+
+    /// Whether the pool serves such blocks from slabs, which costs less than asking an event.
+    #[inline]
+    fn is_cheap(&self, order: Order<'_>) -> bool {
+        order.size <= GRANULE && self.pool.thread_cache_serves(order.size, order.align)
+    }
+
+    #[inline]
+    fn take_own(&self, order: Order<'_>) -> Option<Address> {
+        if order.own == CLEAN {
+            return None;
+        }
+        let size = self.pool.block_size(order.size, order.align);
+        let address = self
+            .book
+            .lock()
+            .timeline(order.own)
+            .stash
+            .take_newest(size, order.align.max(1))?;
+        self.pool.unpark(address).ok().map(|()| address)
+    }
+
+    /// Allocates from what the pool holds and nobody has to wait for, asking the driver how far it is.
+    fn find(&self, order: Order<'_>, ordered: bool) -> Option<Address> {
+        if self.is_cheap(order) {
+            return None;
+        }
+        let Some((heap, request)) = self.heap_request(order.size, order.align, order.own) else {
+            self.refresh(order.stream);
+            let size = self.pool.block_size(order.size, order.align);
+            let finished = self.book.lock().take_finished(size, order.align.max(1));
+            self.collect(ordered);
+            return finished.filter(|&address| self.pool.unpark(address).is_ok());
+        };
+        let block = heap.reuse(&request).or_else(|| {
+            self.refresh(order.stream);
+            self.collect(ordered);
+            self.clean(order.own);
+            heap.reuse(&request)
+                .or_else(|| Some(heap.gather(&request, false)?.0))
+        })?;
+        self.backing.note_allocated(block.size);
+        Some(block.address)
+    }
+
+    fn grow(&self, order: Order<'_>, need: Need) -> Result<Address> {
+        let Some((heap, mut request)) = self.heap_request(order.size, order.align, order.own)
+        else {
+            return self.attempt(order.size, order.align, need);
+        };
+        request.exact = need == Need::Exact;
+        let held = heap
+            .reuse(&request)
+            .or_else(|| Some(heap.gather(&request, false)?.0));
+        let block = held.map_or_else(|| heap.grow(&request), Ok)?;
+        self.book.lock().eager_frees = if heap.moves_chunks() { EAGER_FREES } else { 0 };
+        self.backing.note_allocated(block.size);
+        Ok(block.address)
+    }
+
+    /// Allocates pending memory. Unless `pressed`, only where growing would hold much more than is live.
+    fn borrow(&self, order: Order<'_>, pressed: bool) -> Option<Ordered> {
+        if !order.borrows || self.backing.detours.any(CAPTURING) {
+            return None;
+        }
+        let (size, enough) = (
+            self.pool.block_size(order.size, order.align),
+            if pressed { 0 } else { PIPELINE_DEPTH },
+        );
+        if let Some((heap, mut request)) = self.heap_request(order.size, order.align, order.own) {
+            request.exact = pressed;
+            while order.own != CLEAN && self.absorb_oldest(order, heap, size, enough) {
+                if let Some((block, _)) = heap.gather(&request, false) {
+                    self.backing.note_allocated(block.size);
+                    return Some((block.address, Vec::new()));
+                }
+            }
+            if self.pending_elsewhere(order.own) >= size.saturating_mul(enough)
+                && let Some((block, marks)) = heap.gather(&request, true)
+            {
+                self.backing.note_allocated(block.size);
+                return self.order_after(
+                    order,
+                    block.address,
+                    marks.into_iter().map(Wait::Mark).collect(),
+                );
+            }
+        }
+        let most = if pressed { u64::MAX } else { size + size / 8 };
+        let block = self
+            .book
+            .lock()
+            .take_pending(size, most, order.align.max(1), enough)?;
+        self.pool.unpark(block.address).ok()?;
+        self.order_after(order, block.address, block.waits)
+    }
+
+    /// About how many bytes other streams have freed into the heap and not finished with.
+    fn pending_elsewhere(&self, own: Label) -> u64 {
+        let mut book = self.book.lock();
+        let others = book.labels().filter(|&label| label != own);
+        others
+            .map(|label| book.timeline(label).freed - book.timeline(label).freed_complete)
+            .sum()
+    }
+
+    /// Makes the stream wait for the oldest block in limbo, which then becomes its own free memory.
+    fn absorb_oldest(&self, order: Order<'_>, heap: &Store, size: u64, enough: u64) -> bool {
+        let mut book = self.book.lock();
+        let large = || {
+            book.limbo
+                .iter()
+                .enumerate()
+                .filter(|(_, block)| heap.holds(block.address, PARKED))
+        };
+        let worthwhile = large().count() as u64 >= enough
+            && large().map(|(_, block)| block.size).sum::<u64>() >= size.saturating_mul(enough);
+        let oldest = large()
+            .next()
+            .filter(|_| worthwhile)
+            .map(|(place, _)| place);
+        let Some(block) = oldest.and_then(|place| book.limbo.remove(place)) else {
+            return false;
+        };
+        drop(book);
+        let waited = self.wait_on_device(order, &block.waits).is_some();
+        let mut book = self.book.lock();
+        if waited {
+            heap.free_marked(block.address, PARKED, book.mark(order.own));
+            book.timeline(order.own).freed += block.size;
+            drop(book);
+            self.record_or_warn(order.own, order.stream);
+        } else {
+            book.limbo.push_back(block);
+        }
+        waited
+    }
+
+    /// Orders the user of a live block after `waits`, or puts the block back in limbo.
+    fn order_after(&self, order: Order<'_>, address: Address, waits: Vec<Wait>) -> Option<Ordered> {
+        let events = self.wait_on_device(order, &waits);
+        if events.is_none() {
+            // The block is live and ours, so this can't be refused.
+            let _ = self.hold(address, None, waits);
+        }
+        Some((address, events?))
+    }
+
+    /// Makes the stream wait. With no stream, returns the events for the user to wait for.
+    fn wait_on_device(&self, order: Order<'_>, waits: &[Wait]) -> Option<Vec<EventHandle>> {
+        let is_own = |wait: &&Wait| matches!(wait, Wait::Mark(mark) if mark.label == order.own);
+        let waits: Vec<Wait> = waits.iter().filter(|wait| !is_own(wait)).cloned().collect();
+        let events = self.events_for(&waits, order.stream).ok()?;
+        let Some(stream) = order.stream else {
+            return Some(events);
+        };
+        let waits_for = |event| catch_panic("a stream", || stream.wait_for(event)).unwrap_or(false);
+        events.iter().all(waits_for).then(Vec::new)
+    }
+}

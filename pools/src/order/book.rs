@@ -1,0 +1,167 @@
+//! Everything that a pool knows of streams, under one lock. Nothing here calls a driver.
+
+#![forbid(unsafe_code)]
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use hashbrown::HashMap;
+use usmpool_providers::{Address, Error, ErrorKind, EventHandle, Result, StreamHandle, StreamInfo};
+
+use super::capture::CaptureState;
+use super::timeline::Timeline;
+use crate::heap::{Label, Mark};
+
+/// How many streams may have work pending on one pool at a time.
+pub const MAX_STREAMS: usize = 4096;
+
+/// Something that has to happen before a block is free.
+#[derive(Clone)]
+pub(super) enum Wait {
+    Mark(Mark),
+    Event(EventHandle),
+}
+
+/// A parked block that waits for more than one stream, or for an event.
+pub(super) struct Held {
+    pub address: Address,
+    pub size: u64,
+    pub waits: Vec<Wait>,
+    /// The stream that it was freed on, which gets the first call on it.
+    pub home: Label,
+}
+
+/// What the free of a live block has to respect.
+#[derive(Default)]
+pub(super) struct Watch {
+    /// The streams that have used it. Each is pinned.
+    pub users: Vec<Label>,
+    pub capture: Option<u64>,
+}
+
+#[derive(Default)]
+pub(crate) struct Book {
+    /// For each timeline, the address of its stream, or zero.
+    keys: Vec<usize>,
+    pub(super) timelines: Vec<Timeline>,
+    sequence: u64,
+    /// The oldest first.
+    pub(super) limbo: VecDeque<Held>,
+    pub(super) watched: HashMap<Address, Watch>,
+    pub(super) captures: HashMap<u64, CaptureState>,
+    /// For how many more frees to record events often, because the heap is growing and could move chunks.
+    pub(super) eager_frees: u32,
+}
+
+#[inline]
+pub(crate) fn stream_key(stream: &StreamHandle) -> usize {
+    Arc::as_ptr(stream).addr()
+}
+
+impl Book {
+    #[inline]
+    pub(super) fn label_of(&self, stream: &StreamHandle) -> Option<Label> {
+        let key = stream_key(stream);
+        self.keys
+            .iter()
+            .position(|&other| other == key)
+            .map(|index| index as Label + 1)
+    }
+
+    pub(super) fn enroll(
+        &mut self,
+        stream: &StreamHandle,
+        info: StreamInfo,
+        host_accessible: bool,
+    ) -> Result<Label> {
+        if let Some(label) = self.label_of(stream) {
+            return Ok(label);
+        }
+        let vacant = self
+            .timelines
+            .iter()
+            .position(|timeline| timeline.stream.is_none() && timeline.is_idle());
+        let index = vacant.unwrap_or(self.timelines.len());
+        if index >= MAX_STREAMS {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format_args!("more than {MAX_STREAMS} streams have work pending on one pool"),
+            ));
+        }
+        if vacant.is_none() {
+            self.keys.push(0);
+            self.timelines.push(Timeline::default());
+        }
+        self.keys[index] = stream_key(stream);
+        // Sequence numbers are the pool's, so the marks of the label's last stream stay complete.
+        let timeline = &mut self.timelines[index];
+        timeline.stream = Some(stream.clone());
+        timeline.records_anywhere = info.records_anywhere;
+        timeline.immediate = info.in_order && !host_accessible;
+        Ok(index as Label + 1)
+    }
+
+    /// Lets go of a timeline's stream, for the caller to drop once the lock is released.
+    pub(super) fn dismiss(&mut self, label: Label) -> Option<StreamHandle> {
+        self.keys[usize::from(label) - 1] = 0;
+        self.timeline(label).stream.take()
+    }
+
+    #[inline]
+    pub(super) fn timeline(&mut self, label: Label) -> &mut Timeline {
+        &mut self.timelines[usize::from(label) - 1]
+    }
+
+    pub(super) fn labels(&self) -> std::ops::RangeInclusive<Label> {
+        1..=self.timelines.len() as Label
+    }
+
+    /// The mark that the next free on a stream will get.
+    #[inline]
+    pub(super) fn next_mark(&self, label: Label) -> Mark {
+        Mark {
+            label,
+            sequence: self.sequence + 1,
+        }
+    }
+
+    /// A mark behind all the work that a stream has been given so far.
+    #[inline]
+    pub(super) fn mark(&mut self, label: Label) -> Mark {
+        let next = self.next_mark(label);
+        self.sequence = next.sequence;
+        let timeline = self.timeline(label);
+        if timeline.stream.is_some() {
+            timeline.last_free = next.sequence;
+            timeline.unrecorded_frees += 1;
+        }
+        Mark {
+            label,
+            sequence: timeline.last_free,
+        }
+    }
+
+    pub(super) fn is_complete(&self, mark: Mark) -> bool {
+        mark.sequence <= self.timelines[usize::from(mark.label) - 1].completed
+    }
+
+    pub(super) fn parked_bytes(&self) -> u64 {
+        let stashed: u64 = self
+            .timelines
+            .iter()
+            .map(|timeline| timeline.stash.bytes)
+            .sum();
+        let captured = self
+            .captures
+            .values()
+            .flat_map(|capture| &capture.spare)
+            .map(|spare| &spare.block);
+        stashed
+            + self
+                .limbo
+                .iter()
+                .chain(captured)
+                .map(|block| block.size)
+                .sum::<u64>()
+    }
+}

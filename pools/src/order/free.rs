@@ -1,0 +1,179 @@
+//! Frees that the device has yet to reach.
+
+use usmpool_providers::{Address, EventHandle, Result, StreamHandle};
+
+use super::book::{Held, Wait};
+use super::timeline::Stashed;
+use crate::detours::{CAPTURING, ORDERED, WATCHED};
+use crate::front::Front;
+use crate::heap::{CLEAN, Label};
+use crate::map::LIVE;
+use crate::pool::not_a_block;
+
+/// While the heap grows, an event follows this many frees.
+const EAGER_INTERVAL: u32 = 16;
+/// A stream whose events nobody has needed is asked about them once it has this many.
+const CHECKPOINTS: usize = 64;
+
+impl Front {
+    /// Frees a block once the work given to `stream` so far has finished.
+    #[inline]
+    pub fn free_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        let (mut book, mut label) = self.open_book(stream)?;
+        if self.backing.detours.any(CAPTURING)
+            || (!book.watched.is_empty() && book.watched.contains_key(&address))
+        {
+            drop(book);
+            return self.hold(address, Some(stream), Vec::new());
+        }
+        let marked = self
+            .heap
+            .as_ref()
+            .and_then(|heap| heap.free_marked(address, LIVE, book.next_mark(label)));
+        if let Some(size) = marked {
+            book.mark(label);
+            book.timeline(label).freed += size;
+            self.backing.note_freed(size);
+        } else {
+            drop(book);
+            let size = self.pool.park(address)?;
+            (book, label) = self
+                .open_book(stream)
+                .inspect_err(|_| drop(self.pool.unpark(address)))?;
+            let sequence = book.mark(label).sequence;
+            book.timeline(label)
+                .stash
+                .push(size, Stashed { address, sequence });
+        }
+        book.eager_frees = book.eager_frees.saturating_sub(1);
+        let eager = book.eager_frees != 0;
+        let timeline = book.timeline(label);
+        let lazy = timeline.immediate
+            && timeline.records_anywhere
+            && !(eager && timeline.unrecorded_frees >= EAGER_INTERVAL);
+        let crowded = timeline.stash.is_overfull()
+            || (!lazy && (timeline.checkpoints.len() + 1).is_multiple_of(CHECKPOINTS));
+        drop(book);
+        if !lazy {
+            self.record_or_warn(label, Some(stream));
+        }
+        if crowded {
+            self.poll(true);
+        }
+        Ok(())
+    }
+
+    /// Frees a block once `event` has completed.
+    pub fn free_after(&self, address: Address, event: EventHandle) -> Result<()> {
+        self.hold(address, None, vec![Wait::Event(event)])?;
+        // Someone who only frees must not make limbo grow without end.
+        self.poll_limbo(true);
+        Ok(())
+    }
+
+    /// Takes over a plain free if streams or a capture have a claim on the block.
+    pub fn hold_if_watched(&self, address: Address) -> Option<Result<()>> {
+        let watched =
+            self.backing.detours.any(CAPTURING) || self.book.lock().watched.contains_key(&address);
+        watched.then(|| self.hold(address, None, Vec::new()))
+    }
+
+    /// Parks a live block until `stream`, the streams that used it and `waits` are all done with it.
+    pub(super) fn hold(
+        &self,
+        address: Address,
+        stream: Option<&StreamHandle>,
+        mut waits: Vec<Wait>,
+    ) -> Result<()> {
+        self.backing.detours.set(ORDERED, true);
+        let size = self.pool.park(address)?;
+        let (mut book, home) = match stream {
+            Some(stream) => self
+                .open_book(stream)
+                .inspect_err(|_| drop(self.pool.unpark(address)))?,
+            None => (self.book.lock(), CLEAN),
+        };
+        let watch = book.watched.remove(&address).unwrap_or_default();
+        self.backing.detours.set(WATCHED, !book.watched.is_empty());
+        let mut labels: Vec<Label> = Vec::from_iter((home != CLEAN).then_some(home));
+        for &user in &watch.users {
+            let timeline = book.timeline(user);
+            timeline.pins -= 1;
+            match timeline.records_anywhere {
+                _ if user == home => {}
+                true => labels.push(user),
+                // Its event was recorded when the use was noted.
+                false => waits.push(Wait::Mark(crate::heap::Mark {
+                    label: user,
+                    sequence: timeline.last_free,
+                })),
+            }
+        }
+        let alone = labels.len() == 1 && waits.is_empty();
+        waits.extend(labels.iter().map(|&label| Wait::Mark(book.mark(label))));
+        let block = Held {
+            address,
+            size,
+            waits,
+            home,
+        };
+        if let Some(block) = book.keep_for_capture(block, watch.capture, alone) {
+            book.limbo.push_back(block);
+        }
+        if self.backing.detours.any(CAPTURING) {
+            labels.retain(|&label| {
+                !book.timeline(label).records_anywhere && book.capture_of(label).is_none()
+            });
+        }
+        drop(book);
+        labels
+            .into_iter()
+            .for_each(|label| self.record_or_warn(label, stream));
+        Ok(())
+    }
+
+    /// Notes that work given to `stream` uses a live block.
+    pub fn record_use(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        let block = self
+            .pool
+            .block_at(address)
+            .ok_or_else(|| not_a_block(address))?;
+        let (mut book, label) = self.open_book(stream)?;
+        let users = &mut book.watched.entry(block.address).or_default().users;
+        if !users.contains(&label) {
+            users.push(label);
+            book.timeline(label).pins += 1;
+        }
+        self.backing.detours.set(WATCHED, true);
+        if book.timeline(label).records_anywhere {
+            return Ok(());
+        }
+        book.mark(label);
+        let captured = book.capture_of(label).is_some();
+        drop(book);
+        if captured {
+            Ok(())
+        } else {
+            self.record(label, Some(stream))
+        }
+    }
+
+    /// Records the last event on a stream, and never calls it again.
+    pub fn retire_stream(&self, stream: &StreamHandle) -> Result<()> {
+        let mut book = self.book.lock();
+        let Some(label) = book.label_of(stream) else {
+            return Ok(());
+        };
+        if book.timeline(label).pins != 0 {
+            book.mark(label);
+        }
+        drop(book);
+        self.record(label, Some(stream))?;
+        let mut book = self.book.lock();
+        let dismissed = book.label_of(stream).and_then(|label| book.dismiss(label));
+        drop(book);
+        drop(dismissed);
+        self.wait_for_recorders();
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! Stream order, for every kind of pool.
+//!
+//! A free on a stream gets a *mark*: the stream's label and a sequence number. An event is recorded only
+//! when someone needs to know that the stream has passed a mark. The block waits in one of three places:
+//!
+//! - in the arena's heap, as a free extent that carries the mark;
+//! - parked in the stream's stash, if the pool can't mark it;
+//! - parked in limbo, if it waits for an event or for several streams.
+//!
+//! Streams and events are called with no lock held.
+
+mod allocate;
+mod book;
+mod capture;
+mod free;
+mod poll;
+mod timeline;
+
+use usmpool_providers::{Result, StreamHandle, catch_panic};
+
+use crate::detours;
+use crate::front::Front;
+use crate::heap::Label;
+use crate::lock::Guard;
+pub use book::MAX_STREAMS;
+pub(crate) use book::{Book, stream_key};
+pub use capture::Capture;
+
+impl Front {
+    /// Locks the book, and finds or makes the stream's timeline.
+    #[inline(always)]
+    fn open_book(&self, stream: &StreamHandle) -> Result<(Guard<'_, Book>, Label)> {
+        let book = self.book.lock();
+        match book.label_of(stream) {
+            Some(label) => Ok((book, label)),
+            None => {
+                drop(book);
+                self.enroll(stream)
+            }
+        }
+    }
+
+    #[cold]
+    fn enroll(&self, stream: &StreamHandle) -> Result<(Guard<'_, Book>, Label)> {
+        let info = catch_panic("a stream", || Ok(stream.info()))?;
+        self.backing.detours.set(detours::ORDERED, true);
+        // Streams that come and go must not pile up.
+        let count = self
+            .book
+            .lock()
+            .timelines
+            .iter()
+            .filter(|timeline| timeline.stream.is_some())
+            .count();
+        if count >= 64 && count.is_power_of_two() {
+            self.poll(true);
+        }
+        let mut book = self.book.lock();
+        let label = book.enroll(stream, info, self.backing.provider().info().host_accessible)?;
+        Ok((book, label))
+    }
+
+    /// Bytes freed that the device may still use, or that a capture keeps.
+    pub fn pending_bytes(&self) -> u64 {
+        if !self.backing.detours.any(detours::ORDERED) {
+            return 0;
+        }
+        let mut book = self.book.visit();
+        let labels = book.labels();
+        let in_heap = |label| {
+            let timeline = book.timeline(label);
+            // An extent counts whole although part of it may be clean, so take the closer bound.
+            match (timeline.freed - timeline.freed_complete, &self.heap) {
+                (freed @ 1.., Some(heap)) => freed.min(heap.pending_bytes(label)),
+                _ => 0,
+            }
+        };
+        labels.map(in_heap).sum::<u64>() + book.parked_bytes()
+    }
+}

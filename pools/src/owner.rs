@@ -1,0 +1,179 @@
+//! From an address alone to its pool, block and driver allocation.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+
+use crossbeam_utils::atomic::AtomicCell;
+use usmpool_providers::{Address, Error, ErrorKind, MemoryKind, Result};
+
+use crate::front::Front;
+use crate::handle::Keeper;
+use crate::map::{REGIONS, Region, Span};
+use crate::{PoolHandle, Range};
+
+/// What the address map knows of a pool. Identities are reused and never freed, so a lookup that races
+/// with the pool's end reads nothing freed.
+pub(crate) struct Identity {
+    pub tag: AtomicU64,
+    id: AtomicU64,
+    kind: AtomicCell<MemoryKind>,
+    front: AtomicPtr<Front>,
+    keeper: Mutex<Weak<Keeper>>,
+}
+
+static SPARE: Mutex<Vec<&'static Identity>> = Mutex::new(Vec::new());
+
+static ALL: Mutex<Vec<&'static Identity>> = Mutex::new(Vec::new());
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Identity {
+    pub fn take(id: u64, kind: MemoryKind) -> &'static Self {
+        let identity = locked(&SPARE).pop().unwrap_or_else(|| {
+            let identity = &*Box::leak(Box::new(Self {
+                tag: 0.into(),
+                id: 0.into(),
+                kind: kind.into(),
+                front: AtomicPtr::default(),
+                keeper: Mutex::default(),
+            }));
+            locked(&ALL).push(identity);
+            identity
+        });
+        identity.tag.store(0, Relaxed);
+        identity.id.store(id, Relaxed);
+        identity.kind.store(kind);
+        identity
+    }
+
+    pub fn id(&self) -> u64 {
+        self.id.load(Relaxed)
+    }
+
+    pub fn open(&self, front: &Front, keeper: Weak<Keeper>) {
+        *locked(&self.keeper) = keeper;
+        self.front
+            .store(std::ptr::from_ref(front).cast_mut(), Release);
+    }
+
+    pub fn close(&self) {
+        self.front.store(std::ptr::null_mut(), Release);
+        *locked(&self.keeper) = Weak::new();
+    }
+
+    /// Once no span names it.
+    pub fn give_back(&'static self) {
+        locked(&SPARE).push(self);
+    }
+}
+
+pub(crate) fn open_pools() -> Vec<PoolHandle> {
+    locked(&ALL)
+        .iter()
+        .filter_map(|identity| locked(&identity.keeper).upgrade())
+        .map(PoolHandle)
+        .collect()
+}
+
+/// The pool whose memory holds an address. What it says is true for as long as the pool keeps that
+/// memory, which it does while a block in it is live.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    region: &'static Span<Region>,
+    identity: &'static Identity,
+}
+
+impl Owner {
+    /// The pool's tag.
+    #[inline]
+    pub fn tag(self) -> u64 {
+        self.identity.tag.load(Acquire)
+    }
+
+    /// The pool's id.
+    #[inline]
+    pub fn pool_id(self) -> u64 {
+        self.identity.id()
+    }
+
+    /// Where the memory lives.
+    #[inline]
+    pub fn memory_kind(self) -> MemoryKind {
+        self.identity.kind.load()
+    }
+
+    /// The driver allocation, or with virtual memory the reserved range.
+    #[inline]
+    pub fn allocation(self) -> Range {
+        self.region.range()
+    }
+
+    /// A number that no other driver allocation has had or will have.
+    pub fn allocation_id(self) -> u64 {
+        self.region.serial()
+    }
+
+    /// A handle of the pool, unless it is being destroyed.
+    pub fn pool(self) -> Option<PoolHandle> {
+        locked(&self.identity.keeper).upgrade().map(PoolHandle)
+    }
+}
+
+/// The innermost pool whose memory holds `address`, which may be inside a block, or in no live block.
+#[inline]
+pub fn owner_of(address: Address) -> Option<Owner> {
+    let region = REGIONS.innermost(address)?;
+    Some(Owner {
+        region,
+        identity: region.owner()?,
+    })
+}
+
+/// All that is known of an address.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Lookup {
+    /// The innermost pool whose memory holds it.
+    pub pool: PoolHandle,
+    /// The live block that holds it, if one does.
+    pub block: Option<Range>,
+    /// The driver allocation, or with virtual memory the reserved range.
+    pub allocation: Range,
+    /// Where the memory lives.
+    pub kind: MemoryKind,
+}
+
+/// Finds the pool, block and driver allocation of any address, interior ones too.
+pub fn lookup(address: Address) -> Option<Lookup> {
+    let owner = owner_of(address)?;
+    let pool = owner.pool()?;
+    let allocation = REGIONS.owned(address, pool.backing().identity)?.range();
+    Some(Lookup {
+        block: pool.block_at(address),
+        allocation,
+        kind: pool.provider().info().kind,
+        pool,
+    })
+}
+
+/// Frees a block of whichever pool it came from. An address that is not a live block is refused.
+///
+/// # Safety
+///
+/// Nothing uses the block any more, and its pool is not destroyed during the call.
+#[inline]
+pub unsafe fn free(address: Address) -> Result<()> {
+    let front = owner_of(address).map(|owner| owner.identity.front.load(Acquire));
+    // SAFETY: the pointer is null or that of an open pool, which the caller keeps alive.
+    match front.and_then(|front| unsafe { front.as_ref() }) {
+        // SAFETY: the caller's promise.
+        Some(front) => unsafe { front.free(address) },
+        None => Err(Error::new(
+            ErrorKind::InvalidPointer,
+            format_args!("{address} belongs to no pool"),
+        )),
+    }
+}

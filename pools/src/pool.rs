@@ -1,0 +1,177 @@
+//! The trait that every pool implements.
+
+use std::any::Any;
+use std::fmt;
+
+use usmpool_ctl::Knobs;
+use usmpool_providers::{Address, Error, ErrorKind, Result};
+
+use crate::{BucketStats, Sweep};
+
+/// A run of addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Range {
+    /// The first address.
+    pub address: Address,
+    /// The length in bytes.
+    pub size: u64,
+}
+
+impl Range {
+    /// Whether `address` is in the range.
+    pub fn contains(&self, address: Address) -> bool {
+        address.get().wrapping_sub(self.address.get()) < self.size
+    }
+
+    pub(crate) fn last(&self) -> u64 {
+        self.address.offset(self.size.saturating_sub(1)).get()
+    }
+}
+
+impl fmt::Display for Range {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({} bytes)", self.address, self.size)
+    }
+}
+
+/// A way to divide a provider's memory into blocks.
+///
+/// Programs use a pool through a [`PoolHandle`](crate::PoolHandle), which checks arguments, recovers
+/// from out-of-memory and orders frees on streams. The pool takes its memory from a
+/// [`Backing`](crate::Backing), and reports each block to it.
+///
+/// # Safety
+///
+/// A block must be as long and as aligned as asked for, overlap no other live or parked block, and stay
+/// valid until it is freed.
+pub unsafe trait Pool: Any + Send + Sync {
+    /// Allocates. `size` is not zero and within the provider's largest request; `align` is a power of
+    /// two, or zero for the pool's default.
+    fn allocate(&self, size: u64, align: u64) -> Result<Address>;
+
+    /// Frees a live block. Any other address must be refused, and change nothing.
+    ///
+    /// # Safety
+    ///
+    /// Nothing uses the block any more.
+    unsafe fn free(&self, address: Address) -> Result<()>;
+
+    /// The live block that holds `address`, with its usable size.
+    fn block_at(&self, address: Address) -> Option<Range>;
+
+    /// Returns idle memory to the provider, until at most `keep` bytes are cached or none is idle.
+    fn trim(&self, keep: u64) -> Result<()>;
+
+    /// The last try before out-of-memory: searches everywhere, and takes no more than it must.
+    fn allocate_exact(&self, size: u64, align: u64) -> Result<Address> {
+        self.allocate(size, align)
+    }
+
+    /// The usable size that a request would get.
+    fn block_size(&self, size: u64, _align: u64) -> u64 {
+        size
+    }
+
+    /// Whether such a request comes from a thread cache, which costs less than asking an event.
+    fn thread_cache_serves(&self, _size: u64, _align: u64) -> bool {
+        false
+    }
+
+    /// Whether a new block came straight from the provider, so that nothing has written to it.
+    fn passes_through(&self, _address: Address) -> bool {
+        false
+    }
+
+    /// Sets a live block aside while the device finishes with it, and returns its usable size. It
+    /// should no longer count as live, so that a second free is refused.
+    fn park(&self, address: Address) -> Result<u64> {
+        let block = self
+            .block_at(address)
+            .filter(|block| block.address == address);
+        block
+            .map(|block| block.size)
+            .ok_or_else(|| not_a_block(address))
+    }
+
+    /// Makes a parked block live again.
+    fn unpark(&self, _address: Address) -> Result<()> {
+        Ok(())
+    }
+
+    /// Frees a parked block.
+    ///
+    /// # Safety
+    ///
+    /// The device has finished with the block.
+    unsafe fn free_parked(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.free(address) }
+    }
+
+    /// Returns memory that has been idle for the sweep's window.
+    fn decay(&self, _sweep: &Sweep) {}
+
+    /// Takes `bytes` from the provider now, for later requests.
+    fn reserve(&self, _bytes: u64) -> Result<()> {
+        Err(Error::unsupported(
+            "reserving memory",
+            "a pool that caches nothing",
+        ))
+    }
+
+    /// The largest block that could be allocated with no call to the provider.
+    fn largest_free(&self) -> u64 {
+        0
+    }
+
+    /// About how many bytes [`trim`](Self::trim) could return now.
+    fn idle_bytes(&self) -> u64 {
+        0
+    }
+
+    /// The most bytes that thread caches can hold, however many threads there are.
+    fn thread_cache_bound(&self) -> u64 {
+        0
+    }
+
+    /// The statistics of each size class.
+    fn buckets(&self) -> Vec<BucketStats> {
+        Vec::new()
+    }
+
+    /// The pool's own paths in ctl.
+    fn knobs(&self) -> Knobs<'_> {
+        Knobs::none()
+    }
+
+    /// Checks the pool's invariants, while no other call is in progress.
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// The refusal of a bad free.
+#[cold]
+pub(crate) fn not_a_block(address: Address) -> Error {
+    Error::new(
+        ErrorKind::InvalidPointer,
+        format_args!("{address} is not a live block of this pool"),
+    )
+}
+
+/// An error unless an invariant holds.
+pub(crate) fn ensure(holds: bool, invariant: &str) -> Result<()> {
+    if holds {
+        return Ok(());
+    }
+    Err(Error::new(
+        ErrorKind::Internal,
+        format_args!("broken invariant: {invariant}"),
+    ))
+}
+
+/// Rounds up to a power of two. Sizes are bounded by the provider's memory, far from overflow.
+#[inline(always)]
+pub(crate) fn round_up(size: u64, to: u64) -> u64 {
+    size.saturating_add(to - 1) & !(to - 1)
+}

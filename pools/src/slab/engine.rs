@@ -1,0 +1,367 @@
+//! Allocating and freeing small blocks.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use usmpool_providers::{Address, Result};
+
+use super::SlabSource;
+use super::cache::{Cache, FreeBlock, Posted, Shelf, SlabSpan, shelf_capacity};
+use super::mail::{MAIL_BYTES, announce};
+use crate::classes::{Classes, padded};
+use crate::lanes::{Lane, lane_count};
+use crate::lock::Guard;
+use crate::map::{FREE, LIVE, SLABS};
+use crate::pool::not_a_block;
+use crate::{Backing, BucketStats, Range, Sweep};
+
+pub(crate) struct Engine<S> {
+    pub(super) backing: Arc<Backing>,
+    classes: Classes,
+    /// The size of the largest class, or zero if there is none.
+    largest: u64,
+    count: usize,
+    max_align: u64,
+    pub source: S,
+}
+
+/// The block that starts at `address`, if one does.
+#[inline(always)]
+fn block_starting(span: SlabSpan, shelf: &Shelf, address: Address) -> Option<FreeBlock> {
+    let offset = address.get().wrapping_sub(span.base());
+    let index = offset.wrapping_mul(shelf.reciprocal) >> 32;
+    let state = span.detail.states.get(index as usize)?;
+    (index * shelf.size == offset).then_some(FreeBlock { address, state })
+}
+
+impl<S: SlabSource> Engine<S> {
+    /// Serves the classes up to `largest` bytes, and alignments up to `max_align`.
+    pub fn new(
+        backing: Arc<Backing>,
+        classes: Classes,
+        largest: u64,
+        max_align: u64,
+        source: S,
+    ) -> Self {
+        let count = classes.count_within(largest);
+        let largest = count.checked_sub(1).map_or(0, |last| classes.size(last));
+        Self {
+            backing,
+            classes,
+            largest,
+            count,
+            max_align: max_align.min(largest),
+            source,
+        }
+    }
+
+    /// The class that serves a request, if it is a small one.
+    #[inline(always)]
+    pub fn class_for(&self, size: u64, align: u64) -> Option<usize> {
+        let size = padded(size, align);
+        (size <= self.largest && align <= self.max_align).then(|| self.classes.of(size))
+    }
+
+    pub fn class_size(&self, class: usize) -> u64 {
+        self.classes.size(class)
+    }
+
+    /// Hands out the top block of a shelf and unlocks, or gives the lock back.
+    #[inline(always)]
+    fn hand_out<'a>(
+        &self,
+        lane: &Lane,
+        mut cache: Guard<'a, Cache>,
+        class: usize,
+    ) -> Result<Address, Guard<'a, Cache>> {
+        let Some(shelf) = cache.shelves.get_mut(class) else {
+            return Err(cache);
+        };
+        let Some(block) = shelf.ready.pop() else {
+            return Err(cache);
+        };
+        block.state.store(LIVE, Relaxed);
+        shelf.allocations += 1;
+        let ticks = lane.ledger.add(&self.backing.lanes.totals, shelf.size);
+        drop(cache);
+        if ticks {
+            self.backing.tick();
+        }
+        Ok(block.address)
+    }
+
+    #[inline(always)]
+    pub fn allocate(&self, class: usize) -> Result<Address> {
+        if let Some((lane, cache)) = self.backing.lanes.enter_biased()
+            && let Ok(address) = self.hand_out(lane, cache, class)
+        {
+            return Ok(address);
+        }
+        self.allocate_slowly(class)
+    }
+
+    #[inline(never)]
+    fn allocate_slowly(&self, class: usize) -> Result<Address> {
+        loop {
+            let (lane, cache) = self.backing.lanes.enter();
+            if let Some(address) = self.allocate_in(lane, cache, class) {
+                return Ok(address);
+            }
+            let size = self.classes.size(class);
+            let align = (1 << size.trailing_zeros()).min(self.max_align.next_power_of_two());
+            let slab = self.source.take_slab(class, size, align)?;
+            let (lane, mut cache) = self.enter_furnished();
+            if let Err(error) = cache.add_slab(slab, class, lane.home, self.backing.identity) {
+                drop(cache);
+                self.source.return_slab(class, slab);
+                return Err(error);
+            }
+            if let Some(address) = self.allocate_in(lane, cache, class) {
+                return Ok(address);
+            }
+        }
+    }
+
+    /// Allocates from what a lane has, its mail included.
+    #[inline]
+    fn allocate_in(&self, lane: &Lane, cache: Guard<'_, Cache>, class: usize) -> Option<Address> {
+        let mut cache = match self.hand_out(lane, cache, class) {
+            Ok(address) => return Some(address),
+            Err(cache) => cache,
+        };
+        cache.collect(lane, &self.backing);
+        if cache
+            .shelves
+            .get(class)
+            .is_some_and(|shelf| shelf.ready.is_empty())
+        {
+            cache.restock(class);
+        }
+        let retired = std::mem::take(&mut cache.retired);
+        let address = self.hand_out(lane, cache, class).ok();
+        self.return_slabs(retired);
+        address
+    }
+
+    /// Allocates from any lane's slabs, of this class or a larger one, and takes no new slab.
+    pub fn allocate_anywhere(&self, class: usize, align: u64) -> Option<Address> {
+        let fitting = (class..self.count)
+            .filter(|&class| self.classes.size(class).is_multiple_of(align.max(1)));
+        let mut places =
+            fitting.flat_map(|class| self.backing.lanes.iter().map(move |lane| (class, lane)));
+        places.find_map(|(class, lane)| self.allocate_in(lane, lane.cache.visit(), class))
+    }
+
+    #[inline(always)]
+    fn enter_furnished(&self) -> (&Lane, Guard<'_, Cache>) {
+        let (lane, mut cache) = self.backing.lanes.enter();
+        if cache.shelves.is_empty() {
+            cache.furnish(self.classes, self.count);
+        }
+        (lane, cache)
+    }
+
+    /// Frees a live block of the caller's own lane, if it can be done at once.
+    #[inline(always)]
+    pub fn free_quickly(&self, address: Address) -> Option<()> {
+        let span = SLABS.likely(address)?;
+        let (lane, mut cache) = self.backing.lanes.enter_biased()?;
+        if span.detail.home.load(Relaxed) != lane.home {
+            return None;
+        }
+        let shared = cache.shared;
+        let shelf = cache
+            .shelves
+            .get_mut(usize::from(span.detail.class.load(Relaxed)))?;
+        let block = block_starting(span, shelf, address)?;
+        if shelf.ready.len() == shelf.ready.capacity() || !change_own(block, shared, LIVE, FREE) {
+            return None;
+        }
+        shelf.ready.push(block);
+        lane.ledger.subtract(&self.backing.lanes.totals, shelf.size);
+        Some(())
+    }
+
+    /// Moves a block of one of this pool's slabs between states, and returns its size.
+    #[inline(always)]
+    pub fn change(&self, span: SlabSpan, address: Address, from: u8, to: u8) -> Result<u64> {
+        let (serial, home) = (span.serial(), span.detail.home.load(Relaxed));
+        let owner = self
+            .backing
+            .lanes
+            .named(home)
+            .ok_or_else(|| not_a_block(address))?;
+        let (mut lane, mut cache) = self.enter_furnished();
+        if home != lane.home && !owner.mail.announced.load(Acquire) {
+            drop(cache);
+            announce(owner);
+            (lane, cache) = self.enter_furnished();
+        }
+        let (class, own) = (
+            usize::from(span.detail.class.load(Relaxed)),
+            home == lane.home,
+        );
+        let changed = cache.shelves.get(class).and_then(|shelf| {
+            let block = block_starting(span, shelf, address)?;
+            let changed = match own {
+                true => {
+                    span.detail.home.load(Relaxed) == home
+                        && span.serial() == serial
+                        && change_own(block, cache.shared, from, to)
+                }
+                false => span.change(serial, block.state, from, to),
+            };
+            changed.then_some((block, shelf.size))
+        });
+        let (block, size) = changed.ok_or_else(|| not_a_block(address))?;
+        let totals = &self.backing.lanes.totals;
+        let ticks = to == LIVE && lane.ledger.add(totals, size);
+        if from == LIVE {
+            lane.ledger.subtract(totals, size);
+        }
+        match (to, own) {
+            (FREE, true) => {
+                cache.shelve(class, block, self.backing.identity);
+                self.leave(cache);
+            }
+            (FREE, false) => {
+                let overflowing = cache.post(
+                    Posted {
+                        block,
+                        home,
+                        class: class as u32,
+                        size: size as u32,
+                    },
+                    &self.backing,
+                );
+                drop(cache);
+                for lane in overflowing
+                    .into_iter()
+                    .filter_map(|home| self.backing.lanes.named(home))
+                {
+                    self.tidy(lane, |_| ());
+                }
+            }
+            _ => drop(cache),
+        }
+        if ticks {
+            self.backing.tick();
+        }
+        Ok(size)
+    }
+
+    #[inline]
+    pub fn block_at(&self, span: SlabSpan, address: Address) -> Option<Range> {
+        let class = usize::from(span.detail.class.load(Relaxed)).min(self.count.checked_sub(1)?);
+        let size = self.classes.size(class);
+        let offset = u32::try_from(address.get().wrapping_sub(span.base())).ok()?;
+        let index = offset / size as u32;
+        let live = span.detail.states.get(index as usize)?.load(Relaxed) == LIVE;
+        live.then(|| Range {
+            address: span.range().address.offset(u64::from(index) * size),
+            size,
+        })
+    }
+
+    /// Unlocks, and only then returns the slabs that have become empty.
+    #[inline]
+    fn leave(&self, mut cache: Guard<'_, Cache>) {
+        if !cache.retired.is_empty() {
+            let retired = std::mem::take(&mut cache.retired);
+            drop(cache);
+            self.return_slabs(retired);
+        }
+    }
+
+    fn return_slabs(&self, retired: Vec<SlabSpan>) {
+        for span in retired {
+            let (class, range) = (span.detail.class.load(Relaxed), span.range());
+            SLABS.remove(span);
+            self.source.return_slab(class.into(), range);
+        }
+    }
+
+    /// Has a lane collect its mail and do `chore`.
+    fn tidy<T>(&self, lane: &Lane, chore: impl FnOnce(&mut Cache) -> T) -> T {
+        let mut cache = lane.cache.visit();
+        cache.collect(lane, &self.backing);
+        let outcome = chore(&mut cache);
+        self.leave(cache);
+        outcome
+    }
+
+    fn send_all_mail(&self) {
+        for lane in self.backing.lanes.iter() {
+            lane.cache.visit().send(&self.backing);
+        }
+    }
+
+    /// Empties every lane's shelves or, given a sweep, the unused ones.
+    pub fn drain(&self, sweep: Option<&Sweep>) {
+        self.send_all_mail();
+        for lane in self.backing.lanes.iter() {
+            self.tidy(lane, |cache| {
+                cache.clear_shelves(sweep, self.backing.identity)
+            });
+        }
+    }
+
+    pub fn shelved_bytes(&self) -> u64 {
+        self.backing
+            .lanes
+            .iter()
+            .map(|lane| lane.cache.visit().shelved_bytes())
+            .sum()
+    }
+
+    pub fn cache_bound(&self) -> u64 {
+        let sizes = (0..self.count).map(|class| self.classes.size(class));
+        let shelves: u64 = sizes.map(|size| shelf_capacity(size) as u64 * size).sum();
+        lane_count() as u64 * (shelves + MAIL_BYTES + 2 * self.largest)
+    }
+
+    /// Adds the small classes to the source's statistics.
+    pub fn count(&self, buckets: &mut Vec<BucketStats>) {
+        buckets.extend((buckets.len()..self.count).map(|class| BucketStats {
+            size: self.classes.size(class),
+            ..Default::default()
+        }));
+        for lane in self.backing.lanes.iter() {
+            lane.cache.visit().count(buckets);
+        }
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.send_all_mail();
+        self.backing
+            .lanes
+            .iter()
+            .try_for_each(|lane| self.tidy(lane, |cache| cache.check(lane.home)))
+    }
+}
+
+/// Changes the state of a block whose lane is locked.
+#[inline(always)]
+fn change_own(block: FreeBlock, shared: bool, from: u8, to: u8) -> bool {
+    if shared {
+        return block
+            .state
+            .compare_exchange(from, to, Acquire, Relaxed)
+            .is_ok();
+    }
+    let matches = block.state.load(Relaxed) == from;
+    if matches {
+        block.state.store(to, Relaxed);
+    }
+    matches
+}
+
+impl<S> Drop for Engine<S> {
+    fn drop(&mut self) {
+        for lane in self.backing.lanes.iter() {
+            lane.cache.visit().abandon_slabs();
+        }
+    }
+}

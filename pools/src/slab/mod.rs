@@ -1,0 +1,161 @@
+//! The slab engine as a pool: it serves small blocks itself, and leaves the rest to its source.
+
+mod cache;
+mod engine;
+mod mail;
+
+use usmpool_ctl::Knobs;
+use usmpool_providers::{Address, Result};
+
+use crate::map::{FREE, LIVE, PARKED, SLABS};
+use crate::{BucketStats, Pool, Range, Sweep};
+use cache::SlabSpan;
+pub(crate) use cache::{Cache, Parcel};
+pub(crate) use engine::Engine;
+
+/// A pool of large blocks that also lends memory for slabs, which it does not count as in use.
+pub(crate) trait SlabSource: Pool {
+    /// Memory for a slab of a class of `block` bytes, of at most 2 GiB.
+    fn take_slab(&self, class: usize, block: u64, align: u64) -> Result<Range>;
+
+    fn return_slab(&self, class: usize, slab: Range);
+}
+
+impl<S: SlabSource> Engine<S> {
+    #[inline(always)]
+    fn slab_at(&self, address: Address) -> Option<SlabSpan> {
+        SLABS.owned(address, self.backing.identity)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Pool::free`].
+    #[inline(never)]
+    unsafe fn free_slowly(&self, address: Address) -> Result<()> {
+        match self.slab_at(address) {
+            Some(slab) => self.change(slab, address, LIVE, FREE).map(drop),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.source.free(address) },
+        }
+    }
+}
+
+// SAFETY: a small block is handed out only from its lane's shelf, where it returns only through a change
+// of state that one caller wins; the source answers for the rest.
+unsafe impl<S: SlabSource> Pool for Engine<S> {
+    #[inline]
+    fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        match self.class_for(size, align) {
+            Some(class) => Engine::allocate(self, class),
+            None => self.source.allocate(size, align),
+        }
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: Address) -> Result<()> {
+        match self.free_quickly(address) {
+            Some(()) => Ok(()),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.free_slowly(address) },
+        }
+    }
+
+    fn block_at(&self, address: Address) -> Option<Range> {
+        match self.slab_at(address) {
+            Some(slab) => Engine::block_at(self, slab, address),
+            None => self.source.block_at(address),
+        }
+    }
+
+    fn trim(&self, keep: u64) -> Result<()> {
+        self.drain(None);
+        self.source.trim(keep)
+    }
+
+    fn allocate_exact(&self, size: u64, align: u64) -> Result<Address> {
+        let small = self
+            .class_for(size, align)
+            .and_then(|class| self.allocate_anywhere(class, align));
+        small.map_or_else(|| self.source.allocate_exact(size, align), Ok)
+    }
+
+    #[inline]
+    fn block_size(&self, size: u64, align: u64) -> u64 {
+        match self.class_for(size, align) {
+            Some(class) => self.class_size(class),
+            None => self.source.block_size(size, align),
+        }
+    }
+
+    fn thread_cache_serves(&self, size: u64, align: u64) -> bool {
+        self.class_for(size, align).is_some()
+    }
+
+    fn passes_through(&self, address: Address) -> bool {
+        self.source.passes_through(address)
+    }
+
+    fn park(&self, address: Address) -> Result<u64> {
+        match self.slab_at(address) {
+            Some(slab) => self.change(slab, address, LIVE, PARKED),
+            None => self.source.park(address),
+        }
+    }
+
+    fn unpark(&self, address: Address) -> Result<()> {
+        match self.slab_at(address) {
+            Some(slab) => self.change(slab, address, PARKED, LIVE).map(drop),
+            None => self.source.unpark(address),
+        }
+    }
+
+    unsafe fn free_parked(&self, address: Address) -> Result<()> {
+        match self.slab_at(address) {
+            Some(slab) => self.change(slab, address, PARKED, FREE).map(drop),
+            // SAFETY: the caller's promise.
+            None => unsafe { self.source.free_parked(address) },
+        }
+    }
+
+    fn decay(&self, sweep: &Sweep) {
+        self.drain(Some(sweep));
+        self.source.decay(sweep);
+    }
+
+    fn reserve(&self, bytes: u64) -> Result<()> {
+        self.source.reserve(bytes)
+    }
+
+    fn largest_free(&self) -> u64 {
+        self.source.largest_free()
+    }
+
+    fn idle_bytes(&self) -> u64 {
+        match self.backing.lanes.usage().in_use {
+            0 => self.backing.held(),
+            _ => self.source.idle_bytes() + self.shelved_bytes(),
+        }
+    }
+
+    fn thread_cache_bound(&self) -> u64 {
+        self.cache_bound()
+    }
+
+    fn buckets(&self) -> Vec<BucketStats> {
+        let mut buckets = self.source.buckets();
+        self.count(&mut buckets);
+        for bucket in &mut buckets {
+            bucket.slabs_idle_peak = bucket.slabs_idle_peak.max(bucket.slabs_idle);
+        }
+        buckets
+    }
+
+    fn knobs(&self) -> Knobs<'_> {
+        self.source.knobs()
+    }
+
+    fn check(&self) -> Result<()> {
+        Engine::check(self)?;
+        self.source.check()
+    }
+}
