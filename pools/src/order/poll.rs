@@ -199,7 +199,7 @@ impl Front {
                     self.query(mark.label);
                 }
                 Wait::Event(event) if has_completed(event) => {
-                    drop(done.insert(Arc::as_ptr(event).addr()))
+                    done.insert(Arc::as_ptr(event).addr());
                 }
                 _ => {}
             }
@@ -236,11 +236,12 @@ impl Front {
             )
             .is_some()
         };
+        if self.heap.as_ref().filter(to_home).is_some() {
+            return;
+        }
         // SAFETY: every stream and event that the block waited for has finished.
-        if self.heap.as_ref().filter(to_home).is_none()
-            && unsafe { self.pool.free_parked(address) }
-                .is_err_and(|error| error.kind() != ErrorKind::InvalidPointer)
-        {
+        let freed = unsafe { self.pool.free_parked(address) };
+        if freed.is_err_and(|error| error.kind() != ErrorKind::InvalidPointer) {
             // The provider refused it. That has been counted, and the next poll tries again.
             self.book.lock().limbo.push_back(Held {
                 address,
