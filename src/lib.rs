@@ -4,6 +4,14 @@ pub mod ctl;
 pub mod record;
 
 pub mod discovery;
+#[cfg(any(feature = "cuda", feature = "level-zero", feature = "opencl"))]
+mod pool_set;
 
+#[cfg(any(feature = "cuda", feature = "level-zero", feature = "opencl"))]
+pub use pool_set::{DeviceId, PoolSet, PoolSetBuilder, Pooling};
 pub use usmpool_pools::*;
 pub use usmpool_providers::*;
+
+#[cfg(all(doctest, feature = "level-zero"))]
+#[doc = include_str!("../docs/embedding.md")]
+struct EmbeddingPage;

@@ -1,0 +1,83 @@
+//! The pools of a Level Zero context.
+
+use usmpool_providers::level_zero::sys::ze_device_handle_t;
+use usmpool_providers::level_zero::{
+    LevelZeroContext, LevelZeroDevice, LevelZeroMemory, LevelZeroProvider,
+};
+use usmpool_providers::{Error, ProviderHandle, Result};
+
+use super::builder::{Role, no_devices};
+use super::{DeviceId, DevicePools, PoolSet, PoolSetBuilder};
+
+impl From<ze_device_handle_t> for DeviceId {
+    fn from(device: ze_device_handle_t) -> Self {
+        device.0.into()
+    }
+}
+
+impl PoolSetBuilder<'_> {
+    /// Makes the pools of a context's devices and of their sub-devices.
+    pub fn level_zero(self, context: &LevelZeroContext) -> Result<PoolSet> {
+        let maker = self.start()?;
+        let [major, minor, _] = context.driver().version;
+        let driver_pools = |device: &LevelZeroDevice| {
+            device.ip_version >= maker.settings.min_ip_version
+                && [major, minor] >= maker.settings.min_driver_version
+        };
+
+        let mut devices = Vec::<DevicePools>::new();
+        for device in context.devices().iter().flat_map(LevelZeroDevice::family) {
+            // A runtime may list a sub-device beside its parent.
+            let (id, number) = (device.handle.into(), devices.len());
+            if devices.iter().any(|pools| pools.id == id) {
+                continue;
+            }
+            let pool = |role, memory| {
+                let provider = LevelZeroProvider::new(context, memory, Some(device.handle))?;
+                maker.pool(role, provider, driver_pools(device))
+            };
+            devices.push(DevicePools {
+                id,
+                device: pool(Role::Device(number), LevelZeroMemory::Device)?,
+                shared: Ok(pool(Role::Shared(number), LevelZeroMemory::Shared)?),
+                shared_read_only: Some(pool(
+                    Role::SharedReadOnly(number),
+                    LevelZeroMemory::SharedReadOnly,
+                )?),
+            });
+        }
+        devices.first().ok_or_else(no_devices)?;
+
+        let host = LevelZeroProvider::new(context, LevelZeroMemory::Host, None)?;
+        let host = maker.pool(Role::Host, host, context.devices().iter().all(driver_pools))?;
+        Ok(PoolSet {
+            host: Ok(host),
+            devices,
+            set_peer_access,
+        })
+    }
+}
+
+/// # Safety
+///
+/// To turn access off, the peer must have finished with the memory.
+unsafe fn set_peer_access(owner: &ProviderHandle, peer: &ProviderHandle, on: bool) -> Result<()> {
+    let refusal = || {
+        Error::unsupported(
+            "peer access between these two devices",
+            &owner.info().driver,
+        )
+    };
+    let [owner, peer] = [owner, peer].map(ProviderHandle::backend::<LevelZeroProvider>);
+    let (owner, peer) = owner.zip(peer).ok_or_else(refusal)?;
+    let (here, there) = owner.device().zip(peer.device()).ok_or_else(refusal)?;
+    if on && !owner.context().can_access(there.handle, here.handle)? {
+        return Err(refusal());
+    }
+    // SAFETY: the device is the context's, and the caller vouches for an eviction.
+    match unsafe { owner.set_resident(there.handle, on) } {
+        // It was so already.
+        Err(_) if owner.resident_devices().contains(&there.handle) == on => Ok(()),
+        result => result,
+    }
+}
