@@ -45,6 +45,12 @@ impl Gate {
         Self(Some(Box::new(open)))
     }
 
+    /// Asserts that the work in `queue` finishes only once the gate has opened.
+    pub fn holds_up(self, queue: &dyn Queue) {
+        let so_far = queue.stream().record().unwrap();
+        self.blocks(|| so_far.wait().unwrap());
+    }
+
     /// Runs `call` on another thread, and asserts that it returns only once the gate has opened.
     pub fn blocks<T: Send>(self, call: impl FnOnce() -> T + Send) -> T {
         thread::scope(|scope| {

@@ -6,3 +6,5 @@
 mod cuda;
 mod gpu;
 mod opencl;
+mod pooled;
+mod stress;

@@ -1,5 +1,6 @@
 //! CUDA, on the first GPU.
 
+mod pools;
 mod provider;
 mod rig;
 mod streams;

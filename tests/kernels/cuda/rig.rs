@@ -89,6 +89,8 @@ fn new_flag() -> &'static AtomicU32 {
 
 pub struct Cuda {
     pub context: CudaContext,
+    /// What `provider` gives.
+    pub kind: MemoryKind,
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -97,6 +99,7 @@ impl Cuda {
         Self {
             _turn: take_turn(),
             context: LOADED.context.clone(),
+            kind: MemoryKind::Device,
         }
     }
 
@@ -111,7 +114,7 @@ impl Cuda {
 
 impl Gpu for Cuda {
     fn provider(&self) -> ProviderHandle {
-        self.provider_of(MemoryKind::Device)
+        self.provider_of(self.kind)
     }
 
     fn queue(&self) -> Box<dyn Queue> {

@@ -8,7 +8,7 @@ use usmpool::opencl::{OpenClContext, OpenClEvent, OpenClMemory, OpenClProvider};
 use usmpool::{Error, ErrorKind, Event, FreePolicy, ProviderHandle};
 use usmpool_rig::Driver;
 
-use super::rig::{OpenCl, device, user_event};
+use super::rig::{DEVICE, OpenCl, user_event};
 use crate::gpu::{Gpu, KIB, MIB, take_turn};
 
 fn allocate_and_free(provider: &ProviderHandle, size: u64, align: u64) -> Result<(), Error> {
@@ -23,7 +23,7 @@ fn allocate_and_free(provider: &ProviderHandle, size: u64, align: u64) -> Result
 fn each_driver_offers_what_it_is_known_to_and_names_what_it_lacks() {
     use OpenClMemory::{SvmCoarse, SvmFine, UsmDevice, UsmHost, UsmShared};
     let _turn = take_turn();
-    let (driver, device) = (Driver::require(), device());
+    let (driver, device) = (Driver::require(), &*DEVICE);
     let expected: &[_] = match driver.name() {
         "pocl" => &[SvmCoarse, SvmFine],
         "intel-cpu" => &OpenClMemory::ALL,
@@ -157,7 +157,7 @@ fn a_context_knows_each_of_its_queues_once() {
     let _turn = take_turn();
     let [gpu, sibling] = [(); 2].map(|()| OpenCl::adopt(OpenClMemory::SvmCoarse));
     let queue = sibling.context.new_queue().unwrap();
-    let foreign = OpenClContext::new(&device()).unwrap().new_queue().unwrap();
+    let foreign = OpenClContext::new(&DEVICE).unwrap().new_queue().unwrap();
     // SAFETY: each is a queue, or null.
     let adopt = |raw| unsafe { gpu.context.adopt_queue(raw) };
     for wrong in [foreign.as_raw(), std::ptr::null_mut()] {

@@ -2,7 +2,7 @@
 
 use usmpool::opencl::OpenClContext;
 
-use super::rig::{KernelQueue, OpenCl, device};
+use super::rig::{DEVICE, KernelQueue, OpenCl};
 use crate::gpu::{Gpu, MIB, Queue, check_deferred_free, check_ordering};
 
 #[test]
@@ -62,7 +62,7 @@ fn events_order_queues_in_order_or_not() {
 #[ignore = "needs a driver"]
 fn a_queue_declines_an_event_of_another_context() {
     OpenCl::on_each_memory(|gpu| {
-        let elsewhere = OpenClContext::new(&device()).unwrap().new_queue().unwrap();
+        let elsewhere = OpenClContext::new(&DEVICE).unwrap().new_queue().unwrap();
         let event = usmpool::Stream::record(&*elsewhere).unwrap();
         assert!(!gpu.queue().stream().wait_for(&event).unwrap());
         event.wait().unwrap();

@@ -2,4 +2,5 @@
 
 mod driver;
 mod frees;
+mod pools;
 mod rig;

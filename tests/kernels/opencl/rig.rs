@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, LazyLock, MutexGuard};
+use std::sync::{Arc, LazyLock};
 
 use cl3::command_queue as enqueue;
 use cl3::ext as cl;
@@ -20,16 +20,16 @@ use usmpool_rig::Driver;
 use crate::gpu::{Gate, Gpu, Queue, take_turn};
 
 /// The one device of the driver under test.
-pub fn device() -> OpenClDevice {
+pub static DEVICE: LazyLock<OpenClDevice> = LazyLock::new(|| {
     let device = devices().unwrap().remove(0);
     Driver::require().assert_loaded();
+    assert!(device.offers.contains(&OpenClMemory::SvmCoarse));
     device
-}
+});
 
 /// The runtime's side, which lasts for the whole process.
-static RUNTIME: LazyLock<Context> = LazyLock::new(|| {
-    Context::from_device(&opencl3::device::Device::new(device().as_raw())).unwrap()
-});
+static RUNTIME: LazyLock<Context> =
+    LazyLock::new(|| Context::from_device(&opencl3::device::Device::new(DEVICE.as_raw())).unwrap());
 
 static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     Program::create_and_build_from_source(&RUNTIME, include_str!("kernels.cl"), "").unwrap()
@@ -72,15 +72,22 @@ impl OpenCl {
 
     /// Runs `test` on each kind of memory that the device offers.
     pub fn on_each_memory(test: impl Fn(&mut Self)) {
-        let _turn: MutexGuard<_> = take_turn();
-        let offers = device().offers;
-        assert!(offers.contains(&OpenClMemory::SvmCoarse));
-        for memory in offers {
-            println!("{memory}");
-            let mut gpu = Self::adopt(memory);
-            gpu.context.new_queue().unwrap();
-            test(&mut gpu);
-        }
+        let offers = DEVICE.offers.iter();
+        offers.for_each(|&memory| Self::on(memory, &test));
+    }
+
+    /// Runs `test` on the one kind that every driver offers.
+    pub fn on_coarse_svm(test: impl Fn(&mut Self)) {
+        Self::on(OpenClMemory::SvmCoarse, test);
+    }
+
+    fn on(memory: OpenClMemory, test: impl Fn(&mut Self)) {
+        let _turn = take_turn();
+        println!("{memory}");
+        let mut gpu = Self::adopt(memory);
+        // SVM needs a known queue before it can have a provider.
+        gpu.context.new_queue().unwrap();
+        test(&mut gpu);
     }
 
     pub fn backend(&self) -> OpenClProvider {
