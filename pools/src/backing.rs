@@ -9,6 +9,7 @@ use usmpool_providers::{Address, Error, ErrorKind, OutOfMemory, ProviderHandle, 
 
 use crate::decay::Schedule;
 use crate::detours::{self, Detours};
+use crate::ipc::Exports;
 use crate::lanes::Lanes;
 use crate::lock::{Lock, STORE};
 use crate::map::{REGIONS, Region, Span};
@@ -26,6 +27,7 @@ pub struct Backing {
     pub(crate) lanes: Lanes,
     pub(crate) identity: &'static Identity,
     pub(crate) schedule: Schedule,
+    pub(crate) exports: Exports,
     pub(crate) failed_frees: AtomicU64,
     pub(crate) fallbacks: AtomicU64,
     provider: ProviderHandle,
@@ -58,6 +60,7 @@ impl Backing {
             lanes: Lanes::new(id),
             identity: Identity::take(id, provider.info().kind),
             schedule: Schedule::new(clock),
+            exports: Exports::default(),
             failed_frees: 0.into(),
             fallbacks: 0.into(),
             provider,
@@ -121,6 +124,7 @@ impl Backing {
                 format_args!("can't split {size} bytes at {first}"),
             ));
         }
+        self.exports.end(&self.provider, whole);
         self.provider.split(address, size, first)?;
         self.forget(whole);
         self.remember(
@@ -150,6 +154,8 @@ impl Backing {
             ));
         }
         let size = first.size() + second.size();
+        self.exports.end(&self.provider, first);
+        self.exports.end(&self.provider, second);
         self.provider.merge(low, high, size)?;
         self.forget(first);
         self.forget(second);
@@ -276,6 +282,7 @@ impl Backing {
     /// The region is this backing's, nothing uses it, and no other thread releases it.
     pub(crate) unsafe fn release(&self, region: RegionSpan, vouched: Vouched) -> Result<()> {
         let Range { address, size } = region.range();
+        self.exports.end(&self.provider, region);
         REGIONS.hide(region);
         // SAFETY: the caller's promise.
         let freed = unsafe {
@@ -306,6 +313,13 @@ impl Backing {
             .iter()
             .map(|region| region.range())
             .collect()
+    }
+
+    /// Whether `region` came from the provider whole, and so is no range of virtual memory.
+    pub(crate) fn is_allocation(&self, region: RegionSpan) -> bool {
+        let regions = self.regions.visit();
+        let listed = regions.get(region.detail.position.load(Relaxed) as usize);
+        listed.is_some_and(|&listed| std::ptr::eq(listed, region))
     }
 
     fn region_starting(&self, address: Address) -> Result<RegionSpan> {
@@ -349,6 +363,7 @@ impl Drop for Backing {
     fn drop(&mut self) {
         for region in std::mem::take(self.regions.get_mut()) {
             let Range { address, size } = region.range();
+            self.exports.end(&self.provider, region);
             REGIONS.remove(region);
             if !self.is_leaking() {
                 // SAFETY: the pool is gone, and its blocks' lives with it.

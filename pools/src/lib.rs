@@ -18,6 +18,7 @@ mod front;
 mod gate;
 mod handle;
 mod heap;
+pub mod ipc;
 mod lanes;
 mod ledger;
 mod lock;

@@ -26,7 +26,7 @@ static SPARE: Mutex<Vec<&'static Identity>> = Mutex::new(Vec::new());
 
 static ALL: Mutex<Vec<&'static Identity>> = Mutex::new(Vec::new());
 
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

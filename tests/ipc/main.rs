@@ -1,0 +1,35 @@
+//! Sharing pooled blocks: between two real processes, and the caches on both sides.
+
+mod caches;
+mod handles;
+mod processes;
+
+use usmpool::host::{OsMemory, OsMemoryParams, Visibility};
+use usmpool::{Address, PoolHandle, PoolKind, ProviderHandle};
+
+fn shared_memory(shared_name: Option<String>) -> OsMemory {
+    OsMemory::with_params(OsMemoryParams {
+        visibility: Visibility::Shared,
+        shared_name,
+        ..Default::default()
+    })
+    .unwrap()
+}
+
+fn shared_provider() -> ProviderHandle {
+    ProviderHandle::new(shared_memory(None)).unwrap()
+}
+
+fn pool_on(provider: &ProviderHandle, kind: PoolKind) -> PoolHandle {
+    PoolHandle::builder(provider).kind(kind).unwrap()
+}
+
+fn write(address: Address, word: u64) {
+    // SAFETY: the tests pass live host memory.
+    unsafe { address.as_ptr::<u64>().write_unaligned(word) }
+}
+
+fn read(address: Address) -> u64 {
+    // SAFETY: the tests pass live host memory.
+    unsafe { address.as_ptr::<u64>().read_unaligned() }
+}

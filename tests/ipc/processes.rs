@@ -1,0 +1,136 @@
+//! Each test starts itself again as the consumer, and sends it handles through a pipe.
+
+use std::io::{Read, Write};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use usmpool::host::{FileMemory, Protection, Visibility};
+use usmpool::{Block, PoolKind, ProviderHandle, discovery, ipc};
+
+use crate::{pool_on, read, shared_memory, shared_provider, write};
+
+const CONSUMER: &str = "USMPOOL_TEST_CONSUMER";
+const SIZES: [u64; 6] = [16, 100, 100, 5000, 70_000, 5 << 20];
+const ANSWER: u64 = 0x5eed_0000;
+
+/// Shares one block of each size from each kind of pool. `open` gets a directory of its side's own.
+fn exchange(command: impl Fn() -> Command, open: impl Fn(&Path) -> ProviderHandle) {
+    let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let provider = open(directory.path());
+    if env::var_os(CONSUMER).is_some() {
+        return consume(&provider);
+    }
+    let pools = PoolKind::ALL.map(|kind| pool_on(&provider, kind));
+    let blocks: Vec<Block> = pools
+        .iter()
+        .flat_map(|pool| SIZES.map(|size| pool.allocate(size).unwrap()))
+        .collect();
+    let last_words = || {
+        (0..).zip(
+            blocks
+                .iter()
+                .zip(SIZES.iter().cycle())
+                .map(|(block, size)| block.address().offset(size - 8)),
+        )
+    };
+    let is_touchable = provider.info().host_accessible;
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut consumer = command();
+    consumer
+        .args(["--exact", &test, "--include-ignored"])
+        .env(CONSUMER, "1");
+    let consumer = consumer
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    for (index, word) in last_words() {
+        if is_touchable {
+            write(word, index);
+        }
+        consumer
+            .stdin
+            .as_ref()
+            .unwrap()
+            .write_all(&ipc::export(word).unwrap())
+            .unwrap();
+    }
+    let output = consumer.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success() && said.contains("1 passed"),
+        "{said}"
+    );
+    assert!(last_words().all(|(index, word)| !is_touchable || read(word) == ANSWER + index));
+}
+
+fn consume(provider: &ProviderHandle) {
+    let importer = ipc::Importer::new(provider);
+    let mut bytes = Vec::new();
+    std::io::stdin().read_to_end(&mut bytes).unwrap();
+    let mut rest = &bytes[..];
+    for index in 0..(PoolKind::ALL.len() * SIZES.len()) as u64 {
+        let handle = rest.split_off(..ipc::declared_len(rest).unwrap()).unwrap();
+        let opened = importer.open(handle).unwrap();
+        assert!(opened.available() >= 8);
+        if provider.info().host_accessible {
+            assert_eq!(read(opened.address()), index);
+            write(opened.address(), ANSWER + index);
+        }
+    }
+    assert!(rest.is_empty());
+}
+
+fn this_program() -> Command {
+    Command::new(env::current_exe().unwrap())
+}
+
+#[test]
+fn anonymous_shared_memory() {
+    exchange(this_program, |_| shared_provider());
+}
+
+#[test]
+fn named_shared_memory() {
+    let name = format!("usmpool-ipc-test-{}", std::process::id());
+    exchange(this_program, |_| {
+        ProviderHandle::new(shared_memory(Some(name.clone()))).unwrap()
+    });
+}
+
+#[test]
+fn a_file() {
+    exchange(this_program, |directory| {
+        let file = FileMemory::file(
+            directory.join("memory"),
+            Protection::READ_WRITE,
+            Visibility::Shared,
+        );
+        ProviderHandle::new(file.unwrap()).unwrap()
+    });
+}
+
+#[test]
+fn a_regular_file_standing_in_for_a_dax_device() {
+    exchange(this_program, |directory| {
+        let (path, size) = (directory.join("dax"), 128 << 20);
+        fs::File::create(&path).unwrap().set_len(size).unwrap();
+        ProviderHandle::new(FileMemory::dax(path, size, Protection::READ_WRITE).unwrap()).unwrap()
+    });
+}
+
+/// The mock kernel runs no copies, so this shows that handles open, and not what they hold.
+#[test]
+#[ignore = "needs a driver"]
+fn level_zero_device_memory() {
+    let driver = usmpool_rig::Driver::require();
+    exchange(
+        || driver.rerun(),
+        |_| {
+            let provider = discovery::open("level-zero").unwrap();
+            driver.assert_loaded();
+            provider
+        },
+    );
+}
