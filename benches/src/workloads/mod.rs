@@ -1,0 +1,142 @@
+//! The work. Each case is written once, and compiled for each library.
+
+mod devices;
+mod features;
+pub mod script;
+pub mod small;
+
+use std::collections::HashMap;
+
+use anyhow::Result;
+use usmpool::discovery;
+
+use crate::case::{Case, Group, Side, Summary};
+use crate::library::{Kind, Library, Rust, Umf};
+use crate::meter::Meter;
+use crate::options::Options;
+use script::Shape;
+
+/// Every case that the options allow, with the sides of each workload next to each other.
+pub fn cases(options: &'static Options) -> Result<Vec<Case>> {
+    let device = options
+        .provider
+        .as_deref()
+        .map(discovery::open)
+        .transpose()?;
+    let device = device.map(|provider| &*Box::leak(Box::new(provider)));
+    let mut rust = Cases::new(Rust { device }, Side::Rust, options);
+    if let Some(provider) = device {
+        println_once(
+            options,
+            format_args!(
+                "provider: {} on {}",
+                provider.name(),
+                provider.info().driver
+            ),
+        );
+        small::threads(&mut rust);
+        devices::driver(&mut rust, provider);
+        return Ok(rust.all);
+    }
+    rust.add_common();
+    devices::streams(&mut rust);
+    let mut all = rust.all;
+    for (side, path) in [
+        (Side::Intel, &options.intel),
+        (Side::DropIn, &options.drop_in),
+    ] {
+        if let Some(path) = path.as_ref().filter(|_| options.runs(side)) {
+            let mut cases = Cases::new(Umf::load(path, side == Side::DropIn)?, side, options);
+            println_once(
+                options,
+                format_args!("{}: {}", side.title(), path.display()),
+            );
+            cases.add_common();
+            all.extend(cases.all);
+        }
+    }
+    let mut order = HashMap::new();
+    for (index, case) in all.iter().enumerate() {
+        order.entry(case.id()).or_insert(index);
+    }
+    all.sort_by_key(|case| order[&case.id()]);
+    Ok(all)
+}
+
+fn println_once(options: &Options, line: std::fmt::Arguments) {
+    if !options.child {
+        println!("{line}");
+    }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get().min(16))
+}
+
+/// Collects one library's cases.
+pub struct Cases<L> {
+    library: L,
+    options: &'static Options,
+    /// Where the next case goes.
+    side: Side,
+    group: Group,
+    all: Vec<Case>,
+}
+
+impl<L: Library> Cases<L> {
+    const BOTH: [(&str, Kind); 2] = [("disjoint", Kind::Disjoint), ("arena", Kind::Arena)];
+
+    fn new(library: L, side: Side, options: &'static Options) -> Self {
+        Self {
+            library,
+            options,
+            side,
+            group: Group::new("", "", Summary::None),
+            all: Vec::new(),
+        }
+    }
+
+    fn add_common(&mut self) {
+        small::headline(self);
+        small::populations(self);
+        small::threads(self);
+        features::allocation(self);
+        features::queries(self);
+        features::lifetimes(self);
+    }
+
+    fn add(
+        &mut self,
+        name: impl Into<String>,
+        shape: Shape,
+        work: impl Fn(L, Shape, &Meter) + 'static,
+    ) {
+        let (library, shape) = (
+            self.library,
+            Shape {
+                steps: self.options.steps(shape.steps),
+                ..shape
+            },
+        );
+        let run = Box::new(move |meter: &Meter| work(library, shape, meter));
+        self.all.push(Case {
+            group: self.group,
+            name: name.into(),
+            side: self.side,
+            run,
+        });
+    }
+
+    /// Adds a case that gets a new pool for each repetition.
+    fn on_pool(
+        &mut self,
+        name: impl Into<String>,
+        kind: Kind,
+        shape: Shape,
+        work: impl Fn(&L::Pool, Shape, &Meter) + 'static,
+    ) {
+        self.add(name, shape, move |library, shape, meter| {
+            library.with_pool(kind, |pool| work(pool, shape, meter))
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! Seeded operations, made before the clock starts, and the loop that most workloads share.
+
+use std::sync::Barrier;
+use std::thread;
+
+use crate::library::{Block, Pool};
+use crate::meter::Meter;
+
+/// A population of blocks whose sizes are log-uniform.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub live: usize,
+    pub smallest: u32,
+    pub largest: u32,
+    /// How many steps are measured.
+    pub steps: usize,
+}
+
+/// Replaces the block in `slot` with one of `size` bytes.
+#[derive(Clone, Copy)]
+pub struct Step {
+    pub slot: u32,
+    pub size: u32,
+}
+
+pub struct Script {
+    pub first_sizes: Vec<u32>,
+    /// A quarter as many steps again, which run first and are not measured.
+    pub warm_up: Vec<Step>,
+    pub steps: Vec<Step>,
+}
+
+impl Script {
+    pub fn new(shape: Shape, seed: u64) -> Self {
+        let (smallest, spread) = (
+            f64::from(shape.smallest),
+            f64::from(shape.largest) / f64::from(shape.smallest),
+        );
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut steps = std::iter::repeat_with(|| Step {
+            slot: random.u32(..shape.live as u32),
+            size: (smallest * spread.powf(random.f64())) as u32,
+        });
+        Self {
+            first_sizes: steps
+                .by_ref()
+                .take(shape.live)
+                .map(|step| step.size)
+                .collect(),
+            warm_up: steps.by_ref().take(shape.steps / 4).collect(),
+            steps: steps.take(shape.steps).collect(),
+        }
+    }
+
+    /// Allocates the first population.
+    pub fn fill(&self, pool: &impl Pool) -> Vec<Block> {
+        self.first_sizes
+            .iter()
+            .map(|&size| pool.allocate(size as usize))
+            .collect()
+    }
+
+    /// Warms up, calls `ready`, and measures `step`, which makes `calls` calls.
+    pub fn play(
+        &self,
+        meter: &Meter,
+        calls: usize,
+        ready: impl FnOnce(),
+        mut step: impl FnMut(usize, usize),
+    ) {
+        let mut run = |steps: &[Step]| {
+            steps
+                .iter()
+                .for_each(|&Step { slot, size }| step(slot as usize, size as usize))
+        };
+        run(&self.warm_up);
+        ready();
+        meter.time(calls * self.steps.len(), || run(&self.steps));
+    }
+}
+
+pub fn free_all(pool: &impl Pool, blocks: Vec<Block>) {
+    blocks.into_iter().for_each(|block| pool.free(block));
+}
+
+/// Each step gives `replace` a random live block and a size, and keeps the block that it returns.
+pub fn replace<P: Pool>(
+    pool: &P,
+    shape: Shape,
+    meter: &Meter,
+    calls: usize,
+    replace: impl Fn(&P, Block, usize) -> Block,
+) {
+    let script = Script::new(shape, 0);
+    let mut blocks = script.fill(pool);
+    script.play(
+        meter,
+        calls,
+        || (),
+        |slot, size| blocks[slot] = replace(pool, blocks[slot], size),
+    );
+    free_all(pool, blocks);
+}
+
+/// On each of `threads` threads with a population of its own, each step frees a random live block
+/// and allocates another.
+pub fn churn(pool: &impl Pool, shape: Shape, threads: usize, meter: &Meter) {
+    let barrier = Barrier::new(threads);
+    let work = |seed| {
+        let script = Script::new(shape, seed);
+        let mut blocks = script.fill(pool);
+        let step = |slot: usize, size| {
+            pool.free(blocks[slot]);
+            blocks[slot] = pool.allocate(size);
+        };
+        script.play(meter, 2, || _ = barrier.wait(), step);
+        // Cleaning up must not disturb a thread that is still measured.
+        barrier.wait();
+        free_all(pool, blocks);
+    };
+    thread::scope(|scope| {
+        for seed in 1..threads as u64 {
+            scope.spawn(move || work(seed));
+        }
+        work(0);
+    });
+}
