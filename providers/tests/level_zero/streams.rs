@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use usmpool_pools::{PoolHandle, PoolKind};
 use usmpool_providers::level_zero::sys::*;
 use usmpool_providers::level_zero::{LevelZeroEvent, LevelZeroStream};
-use usmpool_providers::{Event, EventHandle, FreePolicy, Provider, Result, Stream};
+use usmpool_providers::{Event, EventHandle, FreePolicy, Provider, Result, Stream, StreamHandle};
 
 use super::*;
 
@@ -232,5 +233,41 @@ fn a_deferred_free_stays_charged_until_the_work_has_finished() {
         assert_eq!(provider.deferred_bytes(wait), 0);
         let returned = provider.free_memory().unwrap() >= free_before + 500 * MIB;
         assert!(returned || gpu.is_integrated());
+    }
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn a_pool_hands_a_pending_block_to_another_list_only_behind_its_event() {
+    let gpu = Gpu::open();
+    for (kind, size) in PoolKind::ALL
+        .into_iter()
+        .flat_map(|kind| [(kind, 4096), (kind, 64 * MIB)])
+    {
+        let (busy, other) = (Runtime::new(&gpu), Runtime::new(&gpu));
+        let [on_busy, on_other] =
+            [&busy, &other].map(|runtime| Arc::new(runtime.stream()) as StreamHandle);
+        let pool = PoolHandle::builder(&gpu.handle(LevelZeroMemory::Device))
+            .limit(100 * MIB)
+            .kind(kind)
+            .unwrap();
+
+        let pending = pool.allocate_on(size, 0, &on_busy).unwrap();
+        busy.stall();
+        unsafe { pool.free_on(pending, &on_busy) }.unwrap();
+        pool.trim(0).unwrap();
+        assert_ne!(gpu.type_at(pending), ZE_MEMORY_TYPE_UNKNOWN);
+
+        // Under the limit, the large block can only be the same memory.
+        let next = pool.allocate_on(size, 0, &on_other).unwrap();
+        assert!(next == pending || size < MIB, "{kind}");
+        assert!(next != pending || !on_other.record().unwrap().is_complete().unwrap());
+
+        busy.open_gate();
+        unsafe { pool.free_on(next, &on_other) }.unwrap();
+        for stream in [&on_busy, &on_other] {
+            pool.retire_stream(stream).unwrap();
+        }
+        assert_eq!(pool.close().unwrap().blocks, 0);
     }
 }

@@ -1,5 +1,6 @@
 //! Reserved ranges and chunks.
 
+use usmpool_pools::{ArenaParams, PoolHandle};
 use usmpool_providers::Provider;
 
 use super::residency::{assert_resident, watched};
@@ -39,5 +40,30 @@ fn a_chunk_moves_within_a_reservation_and_stays_resident_on_peers() {
         memory.unmap(moved, size).unwrap();
         memory.destroy(chunk, size).unwrap();
         memory.unreserve(start, range).unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn an_arena_that_asks_for_it_joins_scattered_free_memory() {
+    let gpu = Gpu::open();
+    for wanted in [None, Some(true)] {
+        let params = ArenaParams {
+            virtual_memory: wanted,
+            ..Default::default()
+        };
+        let pool = PoolHandle::builder(&gpu.handle(LevelZeroMemory::Device)).arena(params);
+        if wanted.is_some() && gpu.is_old() {
+            assert_eq!(pool.unwrap_err().kind(), ErrorKind::Unsupported);
+            continue;
+        }
+        let pool = pool.unwrap();
+        pool.set_limit(Some(1024 * MIB));
+        drop(pool.allocate(1024 * MIB).unwrap());
+        let mut blocks: Vec<_> = (0..16).map(|_| pool.allocate(64 * MIB).ok()).collect();
+        blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+        let joined = pool.allocate(512 * MIB);
+        assert!(joined.is_ok() || wanted.is_none(), "{joined:?}");
+        assert_eq!(pool.regions().is_empty(), wanted.is_some());
     }
 }
