@@ -2,12 +2,13 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cl3::ext as cl;
 use opencl3::device::Device;
 
 use super::object::{DEVICE, Object, failed};
+use crate::unwind::lock;
 use crate::{DeviceKey, Error, ErrorKind, Result};
 
 const VENDOR_INTEL: u32 = 0x8086;
@@ -83,6 +84,9 @@ pub struct OpenClDevice {
 
 /// Lists the devices of every platform, GPUs first. The error says why the driver did not load.
 pub fn devices() -> Result<Vec<OpenClDevice>> {
+    // While one thread initialises PoCL, it tells the others that it has no device.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _listing = lock(&ONE_AT_A_TIME);
     let unavailable = |why: &dyn fmt::Display| Error::new(ErrorKind::Unavailable, why);
     if let Err(cause) = cl3::load_library() {
         return Err(unavailable(&format_args!(
