@@ -1,5 +1,7 @@
 //! What the `usmpool` command is made of, for benchmarks, tests and fuzz targets too.
 
+pub mod replay;
+pub mod report;
 pub mod trace;
 
 /// How much of a user's text a message shows.

@@ -1,3 +1,50 @@
 //! The `usmpool` command.
 
-fn main() {}
+mod command;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use usmpool_cli::printable;
+
+/// Lists GPU memory providers, shows usmpool's settings, and replays allocation traces.
+#[derive(Parser)]
+#[command(name = "usmpool", version)]
+enum Command {
+    /// List what each driver offers, and why a driver did not load
+    Devices(command::devices::Options),
+    /// List the control tree, with each path's type and meaning
+    Ctl(command::ctl::Options),
+    /// Replay an allocation trace, and say how much each pool holds
+    Replay(command::replay::Options),
+}
+
+fn main() -> ExitCode {
+    let command = Command::parse();
+    let out = &mut io::stdout().lock();
+    let outcome = usmpool::ctl::load_environment()
+        .map_err(Into::into)
+        .and_then(|()| match command {
+            Command::Devices(options) => options.run(out),
+            Command::Ctl(options) => options.run(out),
+            Command::Replay(options) => options.run(out),
+        });
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
+    // A reader such as `head` that has seen enough is no failure.
+    if error
+        .downcast_ref::<io::Error>()
+        .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    {
+        return ExitCode::SUCCESS;
+    }
+    tell("error", &error.to_string());
+    ExitCode::FAILURE
+}
+
+fn tell(level: &str, message: &str) {
+    // There is nowhere left to report a closed standard error.
+    let _ = writeln!(io::stderr(), "{level}: {}", printable(message));
+}

@@ -39,6 +39,22 @@ pub fn parse_config(text: &str) -> Result<Vec<Setting>> {
     parse_from("config", text)
 }
 
+/// Makes a config string of some of the settings from [`parse_config`], each on its original line, so
+/// that errors still name the right one.
+pub fn join_config<'a>(settings: impl IntoIterator<Item = &'a Setting>) -> String {
+    let (mut text, mut line) = (String::new(), 1);
+    for setting in settings {
+        let Setting { path, value, .. } = setting;
+        text += &"\n".repeat(setting.line.saturating_sub(line));
+        line = line.max(setting.line);
+        // A value with both kinds of quote cannot have been quoted itself, so it needs none.
+        let mark = QUOTES.into_iter().find(|&mark| !value.contains(mark));
+        let mark = mark.map(String::from).unwrap_or_default();
+        text += &format!("{path}={mark}{value}{mark};");
+    }
+    text
+}
+
 pub(crate) fn parse_from(origin: &'static str, text: &str) -> Result<Vec<Setting>> {
     if text.len() > MAX_CONFIG_BYTES {
         let length = text.len();

@@ -33,7 +33,7 @@ mod tree;
 mod types;
 mod value;
 
-pub use config::{MAX_CONFIG_BYTES, Setting, parse_config};
+pub use config::{MAX_CONFIG_BYTES, Setting, join_config, parse_config};
 pub use defaults::{
     CONFIG_VARIABLE, Defaults, clear_defaults, configure, load_environment, unused_defaults,
 };

@@ -1,5 +1,8 @@
 //! The `usmpool` command and its library.
-#![allow(dead_code)]
 
+mod command;
+mod figures;
 mod readers;
+mod recording;
+mod report;
 mod support;

@@ -74,6 +74,13 @@ proptest! {
     }
 
     #[test]
+    fn joined_settings_parse_back_on_their_lines(text in "(\n*[ab]=['\"]?[x;# '\"]{0,4}[;\n]){1,3}") {
+        if let Ok(settings) = parse_config(&text) {
+            prop_assert_eq!(parse_config(&join_config(&settings)).unwrap(), settings);
+        }
+    }
+
+    #[test]
     fn no_setting_has_an_empty_path(text in "[a=;,'\" #\r\n\u{feff}é1]{0,24}") {
         prop_assert!(parse_config(&text).into_iter().flatten().all(|it| !it.path.is_empty()));
     }

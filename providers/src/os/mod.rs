@@ -1,6 +1,7 @@
 //! Every call that usmpool makes to the operating system. A port replaces this module.
 
 mod barrier;
+mod exit;
 pub(crate) mod file;
 mod memory;
 pub(crate) mod numa;
@@ -13,6 +14,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 pub use barrier::{has_process_barrier, process_barrier};
+pub use exit::at_exit;
 pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
 pub use process::{file_of_process, lend_file};
 
