@@ -3,6 +3,20 @@
 //! A path is `pool.SELECTOR.TAIL` or `provider.SELECTOR.TAIL`, where the selector is a name, a kind,
 //! `*` or `#ID`. [`get`], [`set`] and [`run`] act on live objects; [`configure`] and `USMPOOL_CONF`
 //! give the same paths as defaults to later ones. A handle's `ctl()` takes the tail alone.
+//!
+//! ```
+//! use usmpool::ctl::{self, Value};
+//!
+//! ctl::configure("pool.weights.limit = 1.5 GiB")?;
+//! let provider = usmpool::discovery::open("sim")?;
+//! let pool = usmpool::PoolHandle::builder(&provider).name("weights").proxy()?;
+//! let _block = pool.allocate(4096)?;
+//!
+//! assert_eq!(pool.ctl().get("limit")?, Value::Size(3 << 29));
+//! assert_eq!(ctl::get("provider.sim.stats.allocated")?, Value::Size(4096));
+//! assert_eq!(ctl::json()["pool"]["weights"]["stats"]["live_blocks"], 1);
+//! # Ok::<(), usmpool::Error>(())
+//! ```
 
 pub use usmpool_ctl::*;
 

@@ -70,7 +70,9 @@ pub fn run(path: &str, argument: Option<&str>) -> Result<Value> {
 /// Describes every path of every live object and mounted section.
 pub fn list() -> Vec<Entry> {
     let mut entries = Vec::new();
-    visit(|prefix, node| entries.extend(node.list().into_iter().map(|entry| entry.under(prefix))));
+    visit(|prefix, node, _| {
+        entries.extend(node.list().into_iter().map(|entry| entry.under(prefix)))
+    });
     entries
 }
 
@@ -175,16 +177,16 @@ fn labelled(section: &str) -> Vec<(String, Object)> {
         .collect()
 }
 
-fn visit(mut each: impl FnMut(&str, &dyn Node)) {
+fn visit(mut each: impl FnMut(&str, &dyn Node, Option<&Object>)) {
     // Listing cannot fail; a mistake in the variable is reported by creations and by calls by path.
     let _ = load_environment();
     for section in object_sections() {
         for (label, object) in labelled(section) {
-            each(&format!("{section}.{label}"), &*object.node);
+            each(&format!("{section}.{label}"), &*object.node, Some(&object));
         }
     }
     for (section, knobs) in mounts() {
-        each(section, &knobs);
+        each(section, &knobs, None);
     }
 }
 
@@ -197,10 +199,18 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// The values of every live object and mounted section.
+    /// The values of every live object, with its `id`, `kind` and `name`, and of every mounted section.
     pub fn snapshot() -> Self {
         let mut tree = Self::default();
-        visit(|prefix, node| *tree.branch(prefix) = Self::of(node));
+        visit(|prefix, node, object| {
+            let branch = tree.branch(prefix);
+            *branch = Self::of(node);
+            if let Some(Object { kind, name, id, .. }) = object {
+                branch.branch("id").value = Some(Value::Count(*id));
+                branch.branch("kind").value = Some(Value::Text(kind.to_string()));
+                branch.branch("name").value = Some(Value::Text(name.to_string()));
+            }
+        });
         tree
     }
 

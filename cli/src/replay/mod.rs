@@ -109,7 +109,9 @@ impl<'a> Replay<'a> {
     /// Replays on a fresh provider and fresh pools, telling `progress` of each batch of events played.
     /// Only a failure to create them is an `Err`.
     pub fn run(&self, trace: &Trace, progress: &dyn Fn(u64)) -> Result<Run> {
-        let provider = discovery::open(self.provider)?;
+        let provider = discovery::builder(self.provider)?
+            .name(self.provider)
+            .build()?;
         if self.limit.is_some() {
             provider.set_limit(self.limit);
         }

@@ -1,6 +1,5 @@
 //! The loop that plays a trace's events on pools.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use usmpool::{Address, Error, EventHandle, PoolHandle, Result, Stream, StreamHandle, StreamInfo};
@@ -74,9 +73,8 @@ impl<'a> Player<'a> {
 
     /// Plays on until `end` events are done, or up to one that fails.
     pub(super) fn play_to(&mut self, end: usize) -> Result<()> {
-        let range: Range<usize> = self.position..end;
         let addresses = &mut self.addresses[..];
-        let mut events = self.events[range].iter();
+        let mut events = self.events[self.position..end].iter();
         let outcome = match &self.lanes[..] {
             // The usual case gets a loop of its own, from which the stream tests fold away.
             [

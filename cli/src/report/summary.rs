@@ -104,6 +104,9 @@ pub fn summary(trace: &Trace, runs: &[Run]) -> Table {
             row.extend([typeable(limit), over_live(limit)]);
         }
     }
+    let columns = rows[0].len();
+    rows.iter_mut()
+        .for_each(|row| row.resize(columns, String::new()));
     Table {
         rows,
         word_columns: 1,

@@ -12,7 +12,11 @@ pub(super) struct Line<'a> {
     pub(super) ended: bool,
 }
 
-pub(super) fn lines(text: &str) -> impl Iterator<Item = Result<Line<'_>, Flaw>> {
+/// A comment begins at a `#`, and `comment` says whether the text from there on is one.
+pub(super) fn lines(
+    text: &str,
+    comment: fn(&str) -> bool,
+) -> impl Iterator<Item = Result<Line<'_>, Flaw>> {
     let mut rest = text;
     let mut number = 0;
     std::iter::from_fn(move || {
@@ -34,9 +38,9 @@ pub(super) fn lines(text: &str) -> impl Iterator<Item = Result<Line<'_>, Flaw>> 
                 .strip_prefix("\r\n")
                 .or(after.get(1..))
                 .unwrap_or_default();
-            let length = line
-                .bytes()
-                .position(|byte| byte == b'#')
+            let hash = line.bytes().position(|byte| byte == b'#');
+            let length = hash
+                .filter(|&hash| comment(&line[hash..]))
                 .unwrap_or(line.len());
             // Files joined with `cat` have a byte-order mark at each seam.
             let text = line[..length].trim_start_matches('\u{feff}').trim();

@@ -22,21 +22,31 @@ struct Columns {
 }
 
 impl Columns {
-    fn of(header: &str) -> Option<Self> {
-        DELIMITERS.into_iter().find_map(|delimiter| {
-            let find = |name: &str| {
-                fields(header, delimiter).position(|field| field.eq_ignore_ascii_case(name))
-            };
-            Some(Self {
-                delimiter,
-                count: fields(header, delimiter).count(),
-                action: find("Action")?,
-                pointer: find("Pointer")?,
-                size: find("Size")?,
-                stream: find("Stream")?,
-            })
+    fn of(header: &str, delimiter: char) -> Result<Self, String> {
+        let find = |name| {
+            column(header, delimiter, name)
+                .ok_or_else(|| format!("the header has no {name} column"))
+        };
+        Ok(Self {
+            delimiter,
+            count: fields(header, delimiter).count(),
+            action: find("Action")?,
+            pointer: find("Pointer")?,
+            size: find("Size")?,
+            stream: find("Stream")?,
         })
     }
+}
+
+fn column(header: &str, delimiter: char, name: &str) -> Option<usize> {
+    fields(header, delimiter).position(|field| field.eq_ignore_ascii_case(name))
+}
+
+/// A spreadsheet's `#N/A` is a value, and must not hide its row.
+fn rows(text: &str) -> impl Iterator<Item = Result<Line<'_>, Flaw>> {
+    lines(text, |comment| {
+        !comment.contains(DELIMITERS) || comment.starts_with("# ")
+    })
 }
 
 fn fields(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
@@ -44,9 +54,15 @@ fn fields(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
         .map(|field| field.trim().trim_matches('"'))
 }
 
-fn header(text: &str) -> Option<(usize, Columns)> {
-    let mut first = lines(text).take(HEADER_LINES).flatten();
-    first.find_map(|line| Some((line.number, Columns::of(line.text)?)))
+/// The header, and its delimiter.
+fn header(text: &str) -> Option<(Line<'_>, char)> {
+    rows(text).take(HEADER_LINES).flatten().find_map(|line| {
+        let mut delimiters = DELIMITERS.into_iter();
+        Some((
+            line,
+            delimiters.find(|&delimiter| column(line.text, delimiter, "Action").is_some())?,
+        ))
+    })
 }
 
 pub(super) fn is_log(text: &str) -> bool {
@@ -54,11 +70,13 @@ pub(super) fn is_log(text: &str) -> bool {
 }
 
 pub(super) fn read(text: &str, builder: &mut Builder<'_>) -> Result<(), Flaw> {
-    let (header_line, columns) = header(text).ok_or("the header is missing".to_owned())?;
+    let (header, delimiter) = header(text).ok_or("the header is missing".to_owned())?;
+    let columns =
+        Columns::of(header.text, delimiter).map_err(|cause| Flaw::at(header.number, cause))?;
     let mut log = Log::default();
-    for line in lines(text) {
+    for line in rows(text) {
         let line = line?;
-        if line.number > header_line {
+        if line.number > header.number {
             match row(line, &columns, &mut log, builder) {
                 Err(_) if !line.ended && is_partial(line, &columns) => {
                     builder.cut_short(line.number - 1)
@@ -89,24 +107,26 @@ fn row(
     if filled == 0 {
         return Ok(());
     }
-    if filled > columns.count
-        || row.len()
-            <= columns
-                .action
-                .max(columns.pointer)
-                .max(columns.size)
-                .max(columns.stream)
-    {
+    let needed = [
+        columns.action,
+        columns.pointer,
+        columns.size,
+        columns.stream,
+    ];
+    if filled > columns.count || needed.iter().any(|&column| column >= row.len()) {
         return Err(format!(
             "the row has {filled} fields, and the header {}",
             columns.count
         ));
     }
+    // Data frames write whole numbers as 4096.0.
+    let size = row[columns.size];
+    let size = || number(size.strip_suffix(".0").unwrap_or(size), "size in bytes");
     let action = match &*row[columns.action].to_ascii_lowercase() {
         "allocate" => Action::Allocate,
         "free" => Action::Free,
         "allocate failure" => {
-            return builder.refused(number(row[columns.size], "size in bytes")?, 0);
+            return builder.refused(size()?, 0);
         }
         // Logs joined with `cat` repeat the header.
         "action" => return Ok(()),
@@ -120,7 +140,7 @@ fn row(
     let record = Record {
         action,
         address: pointer(row[columns.pointer], "pointer")?,
-        size: number(row[columns.size], "size in bytes")?,
+        size: size()?,
         stream: pointer(row[columns.stream], "stream")?,
     };
     // A request for no bytes gets a null pointer.

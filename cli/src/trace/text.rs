@@ -16,7 +16,7 @@ pub(super) fn read(text: &str, builder: &mut Builder<'_>) -> Result<(), Flaw> {
         complete: false,
     };
     let mut last_whole_line = 0;
-    for line in lines(text) {
+    for line in lines(text, |_| true) {
         let line = line?;
         if !line.ended && reader.is_cut(line) {
             reader.builder.cut_short(line.number - 1);

@@ -180,6 +180,10 @@ fn an_rmm_log_reads_the_same_from_a_spreadsheet() {
     );
     assert_eq!(clean.streams(), 2);
     assert_has(
+        &error(log.replace("Pointer", "Ptr")),
+        "t:1: the header has no Pointer column",
+    );
+    assert_has(
         &clean.notes().concat(),
         "refused memory 1 time(s), 100 GiB at most",
     );
@@ -189,6 +193,8 @@ fn an_rmm_log_reads_the_same_from_a_spreadsheet() {
         .collect();
     for text in [
         log.replace(',', ";"),
+        log.replace("4101", "#N/A").replace(",4096,", ",4096.0,"),
+        format!("# day one, GPU 0\n{log}#end\n"),
         format!("\u{feff}My log,,\n,,\n{log},,,,,\n"),
         quoted,
     ] {

@@ -97,8 +97,11 @@ fn every_listed_path_reaches_one_object() {
 #[test]
 fn the_tree_serialises_as_nested_maps() {
     let _turn = alone();
-    let _toy = create_with("ring", "a", "decay=1500ms; params.slots=3").unwrap();
+    let toy = create_with("ring", "a", "decay=1500ms; params.slots=3").unwrap();
     let pool = json!({
+        "id": toy.id,
+        "kind": "ring",
+        "name": "a",
         "decay": 1.5,
         "limit": null,
         "params": {"order": "first-in", "slots": 3},
