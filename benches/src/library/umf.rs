@@ -11,7 +11,6 @@ use super::{Block, Kind, Library, Memory, Pool};
 
 type Raw = *mut c_void;
 
-const VERSION_1_2: c_int = 1 << 16 | 2;
 const MEM_MAP_SHARED: c_int = 2;
 
 macro_rules! functions {
@@ -39,7 +38,8 @@ macro_rules! functions {
 
 functions! {
     umfInit: unsafe extern "C" fn() -> c_int,
-    umfGetCurrentVersion: unsafe extern "C" fn() -> c_int,
+    // New in UMF 1.2, so an older library fails to load.
+    umfMemoryProviderGetCacheLineSize: unsafe extern "C" fn(Raw, *mut usize) -> c_int,
     umfCtlGet: unsafe extern "C" fn(*const c_char, *mut usize, usize, ...) -> c_int,
     umfOsMemoryProviderOps: unsafe extern "C" fn() -> Raw,
     umfOsMemoryProviderParamsCreate: unsafe extern "C" fn(*mut Raw) -> c_int,
@@ -109,10 +109,6 @@ impl Umf {
             );
         }
         call!(umf, umfInit());
-        ensure!(
-            call!(umf, umfGetCurrentVersion() -> _) == VERSION_1_2,
-            "{path:?} is not UMF 1.2"
-        );
         Ok(Box::leak(Box::new(umf)))
     }
 
