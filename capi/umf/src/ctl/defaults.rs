@@ -1,0 +1,113 @@
+//! Writes that wait for a provider or pool of some name. They are bytes, since users' tables take any type.
+
+use std::sync::Mutex;
+
+use super::path::WILDCARD;
+use super::{Query, Source, Verb};
+use crate::library::lock;
+use crate::logger;
+use crate::status::{Outcome, Status, ensure};
+
+pub static POOL_DEFAULTS: Store = Store::new("pool");
+pub static PROVIDER_DEFAULTS: Store = Store::new("provider");
+
+#[derive(Clone)]
+struct Write {
+    /// `NAME.TAIL`.
+    path: String,
+    source: Source,
+    bytes: Vec<u8>,
+}
+
+pub struct Store {
+    section: &'static str,
+    writes: Mutex<Vec<Write>>,
+}
+
+impl Store {
+    const fn new(section: &'static str) -> Self {
+        Self {
+            section,
+            writes: Mutex::new(Vec::new()),
+        }
+    }
+
+    pub(super) fn clear(&self) {
+        lock(&self.writes).clear();
+    }
+
+    pub(super) fn ctl(&self, path: &str, query: &Query) -> Outcome {
+        if path.contains(WILDCARD) {
+            return Err(Status::NOT_SUPPORTED);
+        }
+        let mut writes = lock(&self.writes);
+        let known = writes.iter_mut().find(|write| write.path == path);
+        if query.verb == Verb::READ {
+            return query.reply_all(&known.ok_or(Status::INVALID_CTL_PATH)?.bytes);
+        }
+        ensure(query.verb == Verb::WRITE)?;
+        let write = Write {
+            path: path.to_owned(),
+            source: query.source,
+            bytes: query.bytes()?.to_vec(),
+        };
+        match known {
+            Some(known) => *known = write,
+            None => writes.push(write),
+        }
+        Ok(())
+    }
+
+    /// Those for an object called `name`.
+    pub fn of(&self, name: &str) -> Defaults {
+        let prefix = format!("{name}.");
+        let writes = lock(&self.writes)
+            .iter()
+            .filter(|write| write.path.starts_with(&prefix))
+            .cloned()
+            .collect();
+        Defaults {
+            section: self.section,
+            skip: prefix.len(),
+            writes,
+        }
+    }
+}
+
+/// The defaults of an object that is being created. One that it refuses does not fail the creation.
+pub struct Defaults {
+    section: &'static str,
+    skip: usize,
+    writes: Vec<Write>,
+}
+
+impl Defaults {
+    /// Sends each to `object`, and keeps those that fail for a later try.
+    pub fn offer(&mut self, object: impl Fn(&str, &Query) -> Outcome) {
+        let skip = self.skip;
+        self.writes
+            .retain(|write| write.send(skip, &object).is_err());
+    }
+
+    /// Sends each to `object`, and reports those that fail.
+    pub fn finish(self, object: impl Fn(&str, &Query) -> Outcome) {
+        for write in &self.writes {
+            let Err(status) = write.send(self.skip, &object) else {
+                continue;
+            };
+            let path = format!("umf.{}.default.{}", self.section, write.path);
+            match write.source {
+                Source::CONFIG => logger::fatal("UMF_CONF", super::config::refusal(&path, status)),
+                _ => log::error!("{}", super::config::refusal(&path, status)),
+            }
+        }
+    }
+}
+
+impl Write {
+    fn send(&self, skip: usize, object: impl Fn(&str, &Query) -> Outcome) -> Outcome {
+        Query::with_bytes(self.source, &self.bytes, |query| {
+            object(&self.path[skip..], query)
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! `umf_memory_provider_ops_t`, and one initialised instance of it.
+
+use std::ffi::c_int;
+use std::mem::offset_of;
+
+use crate::ctl::ExtCtl;
+use crate::ffi::{Out, Pointer, State, Text, table_prefix, version};
+use crate::status::{Outcome, Status, ensure};
+
+/// A table whose state is an `S`: a `void *` in users' tables, and a [`State`] in ours.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Ops<S = Pointer> {
+    pub version: u32,
+    pub initialize: Option<unsafe extern "C" fn(Pointer, Out<S>) -> Status>,
+    pub finalize: Option<unsafe extern "C" fn(S) -> Status>,
+    pub alloc: Option<unsafe extern "C" fn(S, usize, usize, Out<Pointer>) -> Status>,
+    pub free: Option<unsafe extern "C" fn(S, Pointer, usize) -> Status>,
+    pub last_native_error: Option<unsafe extern "C" fn(S, Out<Text>, Out<i32>) -> Status>,
+    pub recommended_page_size: Option<unsafe extern "C" fn(S, usize, Out<usize>) -> Status>,
+    pub min_page_size: Option<unsafe extern "C" fn(S, Pointer, Out<usize>) -> Status>,
+    pub name: Option<unsafe extern "C" fn(S, Out<Text>) -> Status>,
+    pub purge_lazy: Option<unsafe extern "C" fn(S, Pointer, usize) -> Status>,
+    pub purge_force: Option<unsafe extern "C" fn(S, Pointer, usize) -> Status>,
+    pub merge: Option<unsafe extern "C" fn(S, Pointer, Pointer, usize) -> Status>,
+    pub split: Option<unsafe extern "C" fn(S, Pointer, usize, usize) -> Status>,
+    pub ipc_size: Option<unsafe extern "C" fn(S, Out<usize>) -> Status>,
+    pub ipc_get: Option<unsafe extern "C" fn(S, Pointer, usize, Pointer) -> Status>,
+    pub ipc_put: Option<unsafe extern "C" fn(S, Pointer) -> Status>,
+    pub ipc_open: Option<unsafe extern "C" fn(S, Pointer, Out<Pointer>) -> Status>,
+    pub ipc_close: Option<unsafe extern "C" fn(S, Pointer, usize) -> Status>,
+    pub ctl: Option<ExtCtl<S>>,
+    // Since 1.1.
+    pub property: Option<unsafe extern "C" fn(S, Pointer, c_int, Pointer) -> Status>,
+    pub property_size: Option<unsafe extern "C" fn(S, c_int, Out<usize>) -> Status>,
+    // Since 1.2.
+    pub cache_line_size: Option<unsafe extern "C" fn(S, Out<usize>) -> Status>,
+}
+
+impl<S> Ops<State<S>> {
+    /// The table as C sees it.
+    pub const fn erased(&'static self) -> &'static Ops {
+        // SAFETY: a state is a pointer, so only the pointee of a parameter differs.
+        unsafe { &*std::ptr::from_ref(self).cast() }
+    }
+}
+
+impl Ops {
+    /// The addresses of its functions, to tell whether two tables are the same.
+    pub fn entries(&self) -> &[usize] {
+        // SAFETY: all that follows the version is nullable function pointers.
+        unsafe { crate::ffi::words_from(self, offset_of!(Self, initialize)) }
+    }
+
+    /// Copies and checks a table, reading no entry that its version lacks.
+    ///
+    /// # Safety
+    ///
+    /// `table` is null or a table of the version that it states.
+    pub unsafe fn read(table: *const Self) -> Outcome<Self> {
+        ensure(!table.is_null())?;
+        // SAFETY: every version starts with its number.
+        let length = match unsafe { table.cast::<u32>().read() } {
+            stated if stated == 0 || stated == version(0) => offset_of!(Self, property),
+            stated if stated == version(1) => offset_of!(Self, cache_line_size),
+            stated if stated == version(2) => size_of::<Self>(),
+            _ => return Err(Status::NOT_SUPPORTED),
+        };
+        // SAFETY: that is the version's length, and every entry is optional.
+        let ops = unsafe { table_prefix(table, length) };
+        ensure(ops.is_complete())?;
+        Ok(ops)
+    }
+
+    fn is_complete(&self) -> bool {
+        macro_rules! present {
+            ($($entry:ident),*) => { [$(self.$entry.is_some()),*] };
+        }
+        let together = |group: &[bool]| group.iter().all(|&present| present == group[0]);
+        let required = present!(
+            initialize,
+            finalize,
+            alloc,
+            free,
+            last_native_error,
+            recommended_page_size,
+            min_page_size,
+            name
+        );
+        !required.contains(&false)
+            && (self.cache_line_size.is_some() || self.version < version(2))
+            && together(&present!(split, merge))
+            && together(&present!(ipc_size, ipc_get, ipc_put, ipc_open, ipc_close))
+            && together(&present!(property, property_size))
+    }
+}
+
+/// A table with its state, which is finalized on drop.
+pub struct Instance {
+    pub ops: Ops,
+    pub state: Pointer,
+    finalized: bool,
+}
+
+// SAFETY: UMF requires providers to be thread-safe.
+unsafe impl Send for Instance {}
+// SAFETY: as above.
+unsafe impl Sync for Instance {}
+
+/// Calls an entry of an [`Instance`] with its state. A missing one is not supported.
+macro_rules! call {
+    ($instance:expr, $entry:ident($($argument:expr),*)) => {{
+        let instance = &$instance;
+        match instance.ops.$entry {
+            Some(entry) => entry(instance.state, $($argument),*).ok(),
+            None => Err($crate::status::Status::NOT_SUPPORTED),
+        }
+    }};
+}
+pub(crate) use call;
+
+impl Instance {
+    /// # Safety
+    ///
+    /// `params` is what the table's `initialize` takes.
+    pub unsafe fn new(ops: Ops, params: Pointer) -> Outcome<Self> {
+        let initialize = ops.initialize.ok_or(Status::INVALID_ARGUMENT)?;
+        // SAFETY: the caller's promise.
+        let state = crate::ffi::fetch(std::ptr::null_mut(), |out| {
+            unsafe { initialize(params, out) }.ok()
+        })?;
+        Ok(Self {
+            ops,
+            state,
+            finalized: false,
+        })
+    }
+
+    /// An instance whose state is another's, and so is not finalized.
+    pub fn borrowed(ops: Ops, state: Pointer) -> Self {
+        Self {
+            ops,
+            state,
+            finalized: true,
+        }
+    }
+
+    /// Ends the instance, to learn the result that a drop would lose.
+    pub fn finalize(mut self) -> Outcome {
+        self.finalize_once()
+    }
+
+    fn finalize_once(&mut self) -> Outcome {
+        if std::mem::replace(&mut self.finalized, true) {
+            return Ok(());
+        }
+        // SAFETY: the instance is being dropped, so nothing else uses the state.
+        unsafe { call!(self, finalize()) }
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if let Err(status) = self.finalize_once() {
+            log::warn!("a provider's finalize returned {}", status.0);
+        }
+    }
+}

@@ -1,0 +1,24 @@
+// Shared by the C tests: a check that survives NDEBUG, and the file a symbol was loaded from.
+#pragma once
+#include <dlfcn.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define CHECK(condition)                                                              \
+    do {                                                                              \
+        if (!(condition)) {                                                           \
+            fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition);   \
+            exit(1);                                                                  \
+        }                                                                             \
+    } while (0)
+
+// Both UMF and Unified Runtime return zero for success.
+#define MUST(call) CHECK((call) == 0)
+
+// Fails unless the libumf.so.1 that this process has loaded is the file at `expected`.
+static inline void *require_library(const char *expected) {
+    void *loaded = dlopen("libumf.so.1", RTLD_NOW | RTLD_NOLOAD);
+    CHECK(loaded != NULL);
+    CHECK(loaded == dlopen(expected, RTLD_NOW | RTLD_NOLOAD));
+    return loaded;
+}
