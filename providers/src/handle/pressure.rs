@@ -33,7 +33,7 @@ impl ProviderHandle {
         let mut state = (shared.outstanding(), self.room());
         while error.is_out_of_memory() {
             let released = if let Some((bytes, effort)) = steps.next() {
-                shared.release(bytes, effort, shared.siblings_help(size))
+                shared.release(bytes, effort, shared.siblings_help())
             } else if hook_rounds.next().is_some() && self.run_pressure_hook(size) {
                 // What the runtime freed is in its pools' caches.
                 shared.release(u64::MAX, Effort::Wait, true).max(1)
@@ -123,13 +123,13 @@ impl Shared {
         all.filter(|other| other.id != self.id)
     }
 
-    /// Others' memory is no help when only this provider's own limit stands in the way.
-    fn siblings_help(&self, bytes: u64) -> bool {
-        bytes <= self.room_under_limit() || bytes > self.room_in_budget()
+    /// Others' memory is no help while this provider's own limit is tighter than the budget.
+    fn siblings_help(&self) -> bool {
+        self.limit().is_none() || self.room_in_budget() <= self.room_under_limit()
     }
 
     pub(super) fn release_for(&self, bytes: u64, effort: Effort) -> u64 {
-        self.release(bytes, effort, self.siblings_help(bytes))
+        self.release(bytes, effort, self.siblings_help())
     }
 
     fn release(&self, bytes: u64, effort: Effort, siblings: bool) -> u64 {

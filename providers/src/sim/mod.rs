@@ -60,6 +60,11 @@ impl SimDevice {
         Self(Arc::new(Mutex::new(Machine::new(config))))
     }
 
+    /// What it is like.
+    pub fn config(&self) -> SimConfig {
+        self.machine().config.clone()
+    }
+
     /// A back end for one kind of its memory. The host can touch none of them.
     pub fn provider(&self, kind: MemoryKind) -> SimProvider {
         SimProvider::new(self.clone(), kind)

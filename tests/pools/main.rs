@@ -1,0 +1,15 @@
+//! Every pool against its contracts: on each provider present, against a model, in the situations
+//! that break allocators, and under threads.
+#![allow(
+    clippy::undocumented_unsafe_blocks,
+    reason = "tests free the blocks that they allocated"
+)]
+
+mod callbacks;
+mod conformance;
+mod model;
+mod process;
+mod properties;
+mod scenarios;
+mod stress;
+mod support;

@@ -1,0 +1,153 @@
+//! What must hold after each step.
+
+use usmpool::{Address, Error, ErrorKind, PoolHandle, Range, Result};
+
+use super::{Model, Request};
+
+impl Model {
+    pub(super) fn check_all(&mut self, held_before: u64) {
+        self.pool.check().unwrap();
+        let stats = self.pool.stats();
+        assert_eq!(
+            (stats.in_use, stats.live_blocks),
+            (self.in_use, self.live.len() as u64)
+        );
+        assert!(
+            (self.peak.0..=self.peak.1).contains(&stats.in_use_peak),
+            "{stats:?}, not {:?}",
+            self.peak
+        );
+        assert_eq!(stats.held, stats.in_use + stats.cached);
+        assert!(
+            stats.pending <= stats.cached && stats.cached <= stats.cached_peak,
+            "{stats:?}"
+        );
+        assert!(stats.held <= stats.held_peak, "{stats:?}");
+
+        let provider = self.pool.provider();
+        let allocated = provider.stats().allocated;
+        // The provider also holds what it could not give back after a failed alignment.
+        assert!(
+            stats.held == allocated || stats.held < allocated && provider.stats().failed_frees > 0
+        );
+        let limit = self.limit.into_iter().chain(provider.limit()).min();
+        assert!(
+            stats.held <= held_before.max(limit.unwrap_or(u64::MAX)),
+            "grew past the limit"
+        );
+
+        self.failures_seen = self.failures();
+        if let Some(device) = &self.device {
+            assert_eq!(device.misuse(), [""; 0]);
+            let live = self
+                .live
+                .iter()
+                .map(|(&address, block)| (address, block.usable));
+            for (address, size) in live.chain(self.streams.captured()) {
+                assert!(device.is_backed(address, size), "{address} lost its memory");
+            }
+        }
+    }
+
+    pub(super) fn check_placement(&self, address: Address, usable: u64, request: Request) {
+        assert!(usable >= request.size, "{usable} usable for {request:?}");
+        assert!(
+            address.is_aligned(request.align.max(1)),
+            "{address} for {request:?}"
+        );
+        let end = address.offset(usable);
+        let before = self.live.range(..end).next_back();
+        let neighbour = before.map(|(&start, block)| (start, block.usable));
+        for (start, size) in neighbour.into_iter().chain(self.streams.captured()) {
+            assert!(
+                start >= end || start.offset(size) <= address,
+                "{address} overlaps {start}"
+            );
+        }
+        self.check_found(Range {
+            address,
+            size: usable,
+        });
+    }
+
+    pub(super) fn check_lookups(&self, address: Address) {
+        let size = self.live[&address].usable;
+        self.check_found(Range { address, size });
+    }
+
+    fn check_found(&self, block: Range) {
+        assert_eq!(self.pool.usable_size(block.address).unwrap(), block.size);
+        for inside in [0, block.size / 2, block.size - 1].map(|at| block.address.offset(at)) {
+            assert_eq!(self.pool.block_at(inside), Some(block));
+            let found = usmpool::lookup(inside).unwrap();
+            assert_eq!(
+                (found.pool.id(), found.block),
+                (self.pool.id(), Some(block))
+            );
+            assert!(found.allocation.contains(inside));
+        }
+    }
+
+    pub(super) fn check_marks(&self, address: Address) {
+        let block = &self.live[&address];
+        for at in [0, block.size - 1].into_iter().filter(|_| self.touchable()) {
+            let byte = unsafe { address.offset(at).as_ptr::<u8>().read() };
+            assert_eq!(byte, block.mark, "{address} was overwritten");
+        }
+    }
+
+    /// A bad free changes nothing.
+    pub(super) fn check_refused(&self, pool: &PoolHandle, address: Address) {
+        let before = pool.stats();
+        let error = unsafe { pool.free(address) }.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidPointer, "{error}");
+        assert_eq!(pool.stats(), before);
+    }
+
+    /// A trim or release says what it released.
+    pub(super) fn check_shrinks(&self, shrink: impl FnOnce(&PoolHandle) -> Result<u64>) {
+        let before = self.pool.stats().held;
+        match shrink(&self.pool) {
+            Ok(released) => assert_eq!(released, before - self.pool.stats().held),
+            Err(error) => assert!(self.has_failed(), "{error}"),
+        }
+    }
+
+    /// A refusal is true, and explains itself.
+    pub(super) fn check_refusal(&self, request: Request, error: &Error) {
+        if self.has_failed() {
+            return;
+        }
+        assert!(error.is_out_of_memory(), "{error}");
+        let shortage = error.shortage().unwrap();
+        assert_eq!(
+            (shortage.requested, shortage.live),
+            (request.size, self.in_use)
+        );
+        let provider = self.pool.provider();
+        let capacity = provider.budget().map(|it| it.capacity - it.headroom);
+        let bound = [self.limit, provider.limit(), capacity]
+            .into_iter()
+            .flatten()
+            .min();
+        let bound = bound.unwrap_or_else(|| panic!("nothing bounds the pool, yet: {error}"));
+        if self.streams.capturing || request.size > bound {
+            return;
+        }
+        let stats = self.pool.stats();
+        if self.streams.captures.is_empty() {
+            assert_eq!(stats.pending, 0, "refused without waiting: {error}");
+            assert!(
+                stats.held == 0 || !self.live.is_empty(),
+                "refused with idle memory: {error}"
+            );
+        }
+        // Padded allocations are the provider's own, and only the simulated device counts them.
+        let used = self.device.as_ref().map_or(0, |it| it.counters().used);
+        let needed = (request.size + 2 * request.align).next_multiple_of(64 << 10);
+        assert!(
+            stats.held.max(used) + needed > bound,
+            "refused with room to spare: {error}"
+        );
+    }
+}

@@ -1,0 +1,167 @@
+//! The steps of a test, decoded from bytes so that proptest and libFuzzer can both make them.
+
+pub const STREAMS: usize = 4;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub size: u64,
+    pub align: u64,
+}
+
+/// A `block` picks one of the live blocks, modulo their number.
+#[derive(Clone, Copy, Debug)]
+pub enum Op {
+    Allocate(Request),
+    AllocateMany {
+        count: u8,
+        size: u64,
+    },
+    AllocateZeroed(Request),
+    Reallocate {
+        block: usize,
+        size: u64,
+    },
+    Free {
+        block: usize,
+    },
+    FreeMany {
+        count: u8,
+        stride: usize,
+    },
+    FreeByAddress {
+        block: usize,
+    },
+    FreeInterior {
+        block: usize,
+        offset: u64,
+    },
+    FreeInOtherPool {
+        block: usize,
+    },
+    FreeAgain {
+        which: usize,
+    },
+    AllocateOn {
+        request: Request,
+        stream: usize,
+    },
+    AllocateWithEvents {
+        request: Request,
+        stream: usize,
+    },
+    UseOn {
+        block: usize,
+        stream: usize,
+    },
+    FreeOn {
+        block: usize,
+        stream: usize,
+    },
+    FreeAfter {
+        block: usize,
+    },
+    Finish {
+        stream: usize,
+    },
+    Retire {
+        stream: usize,
+    },
+    Capture {
+        request: Request,
+        stream: usize,
+    },
+    ReleaseCapture,
+    Trim {
+        keep: u64,
+    },
+    Release {
+        bytes: u64,
+    },
+    Reserve {
+        bytes: u64,
+    },
+    Limit {
+        bytes: Option<u64>,
+        of_provider: bool,
+    },
+    ResetPeaks,
+    Wait {
+        seconds: u8,
+    },
+    Fail {
+        nth: u8,
+        out_of_memory: bool,
+    },
+}
+
+impl Op {
+    pub const BYTES: usize = 6;
+
+    /// Sizes are log-uniform below `2^size_bits`, and often next to a power of two.
+    pub fn decode([code, a, b, c, d, e]: [u8; Self::BYTES], size_bits: u32) -> Self {
+        let power = 1u64 << (u32::from(a) % size_bits);
+        let size = match b % 8 {
+            0 => power,
+            1 => power + 1,
+            2 => power * 2 - 1,
+            _ => power + power * u64::from(u16::from_le_bytes([b, c])) / 65536,
+        };
+        let align = if d < 160 { 0 } else { 1 << (d % 23) };
+        let request = Request { size, align };
+        let (block, stream) = (
+            usize::from(u16::from_le_bytes([d, c])),
+            usize::from(e) % STREAMS,
+        );
+        let yes = e % 2 == 0;
+        match code % 64 {
+            0..=12 => Self::Allocate(request),
+            13..=14 => Self::AllocateMany {
+                count: e,
+                size: size.min(power % 65521),
+            },
+            15 => Self::AllocateZeroed(request),
+            16..=17 => Self::Reallocate { block, size },
+            18..=27 => Self::Free { block },
+            28..=30 => Self::FreeMany {
+                count: e,
+                stride: block,
+            },
+            31 => Self::FreeByAddress { block },
+            32 => Self::FreeInterior {
+                block,
+                offset: size,
+            },
+            33 => Self::FreeInOtherPool { block },
+            34 => Self::FreeAgain { which: block },
+            35..=40 => Self::AllocateOn { request, stream },
+            41 => Self::AllocateWithEvents { request, stream },
+            42..=43 => Self::UseOn { block, stream },
+            44..=49 => Self::FreeOn { block, stream },
+            50..=51 => Self::FreeAfter { block },
+            52 => Self::Finish { stream },
+            53 => Self::Retire { stream },
+            54 => Self::Capture { request, stream },
+            55 => Self::ReleaseCapture,
+            56 => Self::Trim {
+                keep: if yes { 0 } else { size },
+            },
+            57 => Self::Release { bytes: size },
+            58 => Self::Reserve { bytes: size },
+            59 => Self::Limit {
+                bytes: (d % 4 > 0).then_some((u64::from(c) << size_bits) / 64),
+                of_provider: yes,
+            },
+            60 => Self::ResetPeaks,
+            61 => Self::Wait { seconds: e % 16 },
+            _ => Self::Fail {
+                nth: d % 6 + 1,
+                out_of_memory: yes,
+            },
+        }
+    }
+
+    pub fn decode_all(bytes: &[u8], size_bits: u32) -> impl Iterator<Item = Self> {
+        let (steps, _) = bytes.as_chunks();
+        steps.iter().map(move |&step| Self::decode(step, size_bits))
+    }
+}

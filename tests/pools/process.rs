@@ -1,0 +1,227 @@
+//! Life inside someone else's process: late calls, forks, and pools and threads without end.
+
+use std::cell::RefCell;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Barrier, Mutex};
+
+use usmpool::{Block, PoolHandle, PoolKind, discovery};
+
+use crate::support::{GIB, KIB, MIB, PRESENT, Variant, assert_mentions, on};
+
+on!(every_pool: thread_local_destructors_may_call);
+
+/// Runs `test` in a process of its own, and there returns `None`. Here it returns the output.
+fn alone(test: impl FnOnce()) -> Option<String> {
+    const MARK: &str = "USMPOOL_TEST_CHILD";
+    if std::env::var_os(MARK).is_some() {
+        test();
+        return None;
+    }
+    let this_program = || Command::new(std::env::current_exe().unwrap());
+    let mut command = usmpool_rig::Driver::get().map_or_else(this_program, |it| it.rerun());
+    let name = std::thread::current().name().unwrap().to_owned();
+    let output = command
+        .args([&name, "--exact", "--nocapture"])
+        .env(MARK, "1")
+        .output()
+        .unwrap();
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(
+        output.status.success() && text.contains("1 passed"),
+        "{}: {text}",
+        output.status
+    );
+    Some(text)
+}
+
+fn pools_on(provider: &str) -> [PoolHandle; 3] {
+    let provider = discovery::open(provider).unwrap();
+    PoolKind::ALL.map(|kind| PoolHandle::builder(&provider).kind(kind).unwrap())
+}
+
+/// Enough calls for the thread to settle into every fast path.
+fn warm_up(pool: &PoolHandle) -> [Block; 3] {
+    let rounds = if pool.kind() == "proxy" { 1 } else { 3000 };
+    (0..rounds).for_each(|_| drop(pool.allocate(KIB).unwrap()));
+    [KIB, 100 * KIB, 5 * MIB].map(|size| pool.allocate(size).unwrap())
+}
+
+fn thread_local_destructors_may_call(variant: Variant) {
+    struct Late(PoolHandle, Vec<Block>);
+    impl Drop for Late {
+        fn drop(&mut self) {
+            self.1.clear();
+            drop(warm_up(&self.0));
+            self.0.trim(0).unwrap();
+        }
+    }
+    thread_local! {
+        static BEFORE_OURS: RefCell<Option<Late>> = const { RefCell::new(None) };
+        static AFTER_OURS: RefCell<Option<Late>> = const { RefCell::new(None) };
+    }
+    let bench = variant.on(GIB);
+    let pool = bench.pool();
+    let late = || Some(Late(pool.clone(), warm_up(&pool).into()));
+    std::thread::scope(|scope| {
+        let thread = scope.spawn(|| {
+            BEFORE_OURS.take();
+            AFTER_OURS.set(late());
+            BEFORE_OURS.set(late());
+        });
+        thread.join().unwrap();
+    });
+    assert_eq!((pool.stats().live_blocks, pool.stats().held), (0, 0));
+}
+
+#[test]
+fn a_thread_that_ends_calls_no_driver() {
+    let pools = pools_on("sim");
+    let work = || {
+        pools.iter().for_each(|pool| drop(warm_up(pool)));
+        pools[0].provider().stats().driver_calls
+    };
+    let calls = std::thread::scope(|scope| scope.spawn(work).join().unwrap());
+    assert_eq!(pools[0].provider().stats().driver_calls, calls);
+}
+
+/// The handler is registered before any driver loads, so it runs after the drivers' own.
+#[test]
+fn blocks_and_pools_may_go_in_atexit_after_the_driver_has_shut_down() {
+    static KEPT: Mutex<Vec<Block>> = Mutex::new(Vec::new());
+    extern "C" fn at_exit() {
+        KEPT.lock().unwrap().clear();
+        drop(pools_on("host").each_ref().map(warm_up));
+        println!("freed at exit");
+    }
+    let output = alone(|| {
+        assert_eq!(unsafe { libc::atexit(at_exit) }, 0);
+        for pool in PRESENT.iter().flat_map(|name| pools_on(name)) {
+            KEPT.lock().unwrap().extend(warm_up(&pool));
+        }
+    });
+    output.inspect(|output| assert_mentions(output, &["freed at exit"]));
+}
+
+/// Runs `child` in a forked process, which an alarm ends if it hangs.
+fn fork(child: impl FnOnce()) {
+    let pid = unsafe { libc::fork() };
+    if pid == 0 {
+        unsafe { libc::alarm(20) };
+        let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err();
+        unsafe { libc::_exit(failed.into()) };
+    }
+    let mut status = -1;
+    assert_eq!(unsafe { libc::waitpid(pid, &mut status, 0) }, pid);
+    assert_eq!(status, 0, "the child failed or hung");
+}
+
+#[test]
+fn a_forked_child_can_use_pools_that_other_threads_left_idle() {
+    alone(|| {
+        let (pools, pause) = (pools_on("host"), Barrier::new(2));
+        let blocks = Mutex::new(Vec::new());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                blocks
+                    .lock()
+                    .unwrap()
+                    .extend(pools.iter().flat_map(warm_up));
+                (pause.wait(), pause.wait())
+            });
+            pause.wait();
+            let forked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+                fork(|| {
+                    blocks.lock().unwrap().clear();
+                    for pool in &pools {
+                        drop(warm_up(pool));
+                        pool.trim(0).unwrap();
+                        assert_eq!(pool.stats().held, 0);
+                    }
+                });
+            }));
+            pause.wait();
+            forked.unwrap();
+        });
+        assert!(pools.iter().all(|pool| pool.stats().live_blocks == 3));
+    });
+}
+
+#[test]
+fn a_child_forked_while_other_threads_allocate_can_make_pools_of_its_own() {
+    alone(|| {
+        let (pools, stop) = (pools_on("host"), AtomicBool::new(false));
+        let churn = |pool: &PoolHandle| {
+            drop([KIB, 5 * MIB].map(|size| pool.allocate(size).unwrap()));
+            pool.trim(0).unwrap();
+        };
+        pools.iter().for_each(churn);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                pools
+                    .iter()
+                    .cycle()
+                    .take_while(|_| !stop.load(Relaxed))
+                    .for_each(churn)
+            });
+            let forks = scope
+                .spawn(|| (0..100).for_each(|_| fork(|| pools_on("host").iter().for_each(churn))));
+            let forked = forks.join();
+            stop.store(true, Relaxed);
+            forked.unwrap();
+        });
+    });
+}
+
+/// Checks that `rounds` of `round` leave the heap and the resident set as a tenth of them did.
+fn assert_flat(rounds: u32, round: impl Fn()) {
+    let measure = |rounds| {
+        (0..rounds).for_each(|_| round());
+        let heap = unsafe { libc::mallinfo2() };
+        let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
+        let resident: u64 = pages.split(' ').nth(1).unwrap().parse().unwrap();
+        (
+            (heap.uordblks + heap.hblkhd) as u64,
+            resident * usmpool::os::page_size(),
+        )
+    };
+    let (early, late) = (measure(rounds / 10), measure(rounds));
+    assert!(
+        late.0 <= early.0 + 64 * KIB && late.1 <= early.1 + MIB,
+        "from {early:?} to {late:?}"
+    );
+}
+
+#[test]
+fn ten_thousand_pools_leave_host_memory_flat() {
+    alone(|| {
+        assert_flat(10_000 / 8, || {
+            for pool in ["sim", "sim-virtual", "host"]
+                .into_iter()
+                .flat_map(pools_on)
+            {
+                drop([KIB, 5 * MIB].map(|size| pool.allocate(size).unwrap()));
+            }
+        });
+    });
+}
+
+#[test]
+fn a_hundred_thousand_threads_leave_host_memory_flat() {
+    alone(|| {
+        let (pools, mut count) = (pools_on("sim"), Mutex::new(0u32));
+        assert_flat(100_000, || {
+            let work = || {
+                let mut count = count.lock().unwrap();
+                *count += 1;
+                let kept = count.is_multiple_of(2000).then(|| warm_up(&pools[0]));
+                (
+                    kept,
+                    pools.each_ref().map(|pool| pool.allocate(KIB).unwrap()),
+                )
+            };
+            std::thread::scope(|scope| drop(scope.spawn(work).join().unwrap()));
+        });
+        assert_eq!(*count.get_mut().unwrap(), 110_000);
+    });
+}
