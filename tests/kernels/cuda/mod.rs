@@ -1,5 +1,6 @@
 //! CUDA, on the first GPU.
 
+mod ipc;
 mod pools;
 mod provider;
 mod rig;
