@@ -1,0 +1,166 @@
+//! Result codes, and each thread's last error.
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
+use std::mem::MaybeUninit;
+
+use usmpool::{Error, ErrorKind, Result, catch_panic};
+
+use crate::arguments::{c_string, required};
+
+/// The result of a call.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    /// It succeeded.
+    UsmpoolOk = 0,
+    /// The device has no room now.
+    UsmpoolOutOfDeviceMemory = 1,
+    /// The host has no room now.
+    UsmpoolOutOfHostMemory = 2,
+    /// The request would pass a hard limit set on the pool or provider.
+    UsmpoolOverLimit = 3,
+    /// The request can never succeed, whatever is freed.
+    UsmpoolTooLarge = 4,
+    /// The driver has lost the device.
+    UsmpoolDeviceLost = 5,
+    /// The driver or the memory lacks a feature.
+    UsmpoolUnsupported = 6,
+    /// The address is not a live block of this pool.
+    UsmpoolInvalidPointer = 7,
+    /// The alignment is not a power of two.
+    UsmpoolInvalidAlignment = 8,
+    /// Another argument or a setting is wrong.
+    UsmpoolInvalidArgument = 9,
+    /// The driver or the device is not there.
+    UsmpoolUnavailable = 10,
+    /// The driver or a callback failed in another way.
+    UsmpoolDriverFailed = 11,
+    /// The allocator failed in another way.
+    UsmpoolInternal = 12,
+}
+
+impl From<ErrorKind> for Status {
+    fn from(kind: ErrorKind) -> Self {
+        match kind {
+            ErrorKind::OutOfDeviceMemory => Self::UsmpoolOutOfDeviceMemory,
+            ErrorKind::OutOfHostMemory => Self::UsmpoolOutOfHostMemory,
+            ErrorKind::OverLimit => Self::UsmpoolOverLimit,
+            ErrorKind::TooLarge => Self::UsmpoolTooLarge,
+            ErrorKind::DeviceLost => Self::UsmpoolDeviceLost,
+            ErrorKind::Unsupported => Self::UsmpoolUnsupported,
+            ErrorKind::InvalidPointer => Self::UsmpoolInvalidPointer,
+            ErrorKind::InvalidAlignment => Self::UsmpoolInvalidAlignment,
+            ErrorKind::InvalidArgument => Self::UsmpoolInvalidArgument,
+            ErrorKind::Unavailable => Self::UsmpoolUnavailable,
+            ErrorKind::Driver => Self::UsmpoolDriverFailed,
+            _ => Self::UsmpoolInternal,
+        }
+    }
+}
+
+/// Who has to change something for a call to succeed.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub enum Fault {
+    /// The program asked for too much, or for something wrong.
+    UsmpoolFaultCaller = 0,
+    /// The memory exists, but usmpool could not hand it out.
+    UsmpoolFaultAllocator = 1,
+    /// The driver or a callback refused or failed.
+    UsmpoolFaultDriver = 2,
+}
+
+/// An error as data. Sizes are in bytes, and are zero unless memory ran out.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ErrorDetails {
+    /// What went wrong.
+    pub status: Status,
+    /// Who is at fault.
+    pub fault: Fault,
+    /// The driver's own result code, or 0.
+    pub native_code: i64,
+    /// The size asked for.
+    pub requested: u64,
+    /// The limit or budget that applied, or 0.
+    pub limit: u64,
+    /// In live blocks.
+    pub live: u64,
+    /// Held, and free.
+    pub cached: u64,
+    /// Freed, but the device may still use it.
+    pub pending: u64,
+    /// The largest free block.
+    pub largest_free: u64,
+}
+
+impl From<&Error> for ErrorDetails {
+    fn from(error: &Error) -> Self {
+        let shortage = error.shortage();
+        Self {
+            status: error.kind().into(),
+            fault: match error.fault() {
+                usmpool::Fault::Caller => Fault::UsmpoolFaultCaller,
+                usmpool::Fault::Allocator => Fault::UsmpoolFaultAllocator,
+                usmpool::Fault::Driver => Fault::UsmpoolFaultDriver,
+            },
+            native_code: error.native().map_or(0, |native| native.code),
+            requested: shortage.map_or(0, |it| it.requested),
+            limit: shortage.and_then(|it| it.limit).unwrap_or(0),
+            live: shortage.map_or(0, |it| it.live),
+            cached: shortage.map_or(0, |it| it.cached),
+            pending: shortage.map_or(0, |it| it.pending),
+            largest_free: shortage.map_or(0, |it| it.largest_free),
+        }
+    }
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<Option<(CString, ErrorDetails)>> = const { RefCell::new(None) };
+}
+
+/// Runs the body of an exported function. No panic gets past it.
+#[inline]
+pub fn run(body: impl FnOnce() -> Result<()>) -> Status {
+    catch_panic("usmpool", body).map_or_else(remember, |()| Status::UsmpoolOk)
+}
+
+/// Runs a body that makes a value, and stores the value, or on an error the type's null, in `result`.
+#[inline]
+pub fn produce<T: Default>(
+    result: Option<&mut MaybeUninit<T>>,
+    body: impl FnOnce() -> Result<T>,
+) -> Status {
+    run(|| {
+        let result = required(result, "the pointer for the result")?.write(T::default());
+        *result = body()?;
+        Ok(())
+    })
+}
+
+#[cold]
+fn remember(error: Error) -> Status {
+    let last = (c_string(error.to_string()), ErrorDetails::from(&error));
+    // A thread whose destructors have run gets the status alone.
+    let _ = LAST_ERROR.try_with(|slot| slot.replace(Some(last)));
+    error.kind().into()
+}
+
+fn read_last<T>(read: impl FnOnce(&(CString, ErrorDetails)) -> T) -> Option<T> {
+    LAST_ERROR
+        .try_with(|slot| slot.borrow().as_ref().map(read))
+        .ok()?
+}
+
+/// The message of this thread's last failed call, or "". It is valid until the next one fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_last_error() -> *const c_char {
+    read_last(|(message, _)| message.as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+/// The same error as data, or null if there is none. It is valid as long as the message.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_last_error_details() -> *const ErrorDetails {
+    read_last(|(_, details)| std::ptr::from_ref(details)).unwrap_or_default()
+}

@@ -1,0 +1,159 @@
+//! Streams, and the calls that order blocks on them.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use usmpool::cuda::{CudaProvider, CudaStream};
+use usmpool::level_zero::sys::ze_command_list_handle_t;
+use usmpool::level_zero::{LevelZeroProvider, LevelZeroStream};
+use usmpool::opencl::OpenClProvider;
+use usmpool::sim::SimProvider;
+use usmpool::{Error, ProviderHandle, Result, StreamHandle};
+
+use crate::arguments::{address, invalid, required};
+use crate::pool::{Pool, handle};
+use crate::status::{Status, produce, run};
+
+/// Level Zero: the command list was made with `ZE_COMMAND_QUEUE_FLAG_IN_ORDER`.
+pub const USMPOOL_STREAM_IN_ORDER: u32 = 1;
+
+/// CUDA: the stream may be destroyed without being retired. Its events stand for all work in the
+/// context, so they complete later.
+pub const USMPOOL_STREAM_TRANSIENT: u32 = 2;
+
+/// A CUDA stream, a Level Zero immediate command list, an OpenCL queue, or a runtime's own.
+pub struct Stream(pub StreamHandle);
+
+/// The stream behind an argument.
+#[inline]
+pub fn shared(stream: Option<&Stream>) -> Result<&StreamHandle> {
+    Ok(&required(stream, "the stream")?.0)
+}
+
+/// # Safety
+///
+/// As for [`usmpool_stream_adopt`].
+unsafe fn adopt(
+    provider: &ProviderHandle,
+    native: *mut c_void,
+    flags: u32,
+) -> Result<StreamHandle> {
+    if flags & !(USMPOOL_STREAM_IN_ORDER | USMPOOL_STREAM_TRANSIENT) != 0 {
+        return Err(invalid(format_args!("unknown stream flags in {flags:#x}")));
+    }
+    // SAFETY: the caller's promise, in each case.
+    Ok(unsafe {
+        if let Some(cuda) = provider.backend::<CudaProvider>() {
+            match flags & USMPOOL_STREAM_TRANSIENT {
+                0 => CudaStream::adopt(cuda.context(), native),
+                _ => CudaStream::adopt_transient(cuda.context(), native),
+            }
+        } else if let Some(level_zero) = provider.backend::<LevelZeroProvider>() {
+            let in_order = flags & USMPOOL_STREAM_IN_ORDER != 0;
+            Arc::new(LevelZeroStream::adopt(
+                level_zero.context(),
+                ze_command_list_handle_t(native),
+                in_order,
+            )?)
+        } else if let Some(opencl) = provider.backend::<OpenClProvider>() {
+            opencl.context().adopt_queue(native)?
+        } else if let Some(sim) = provider.backend::<SimProvider>() {
+            sim.device().stream()
+        } else {
+            return Err(Error::unsupported(
+                "a native stream",
+                &provider.info().driver,
+            ));
+        }
+    })
+}
+
+/// Adopts a `CUstream` (null is the legacy default stream), an immediate `ze_command_list_handle_t`
+/// or a `cl_command_queue`, according to the provider of `pool`. The simulated device ignores
+/// `native`. Adopt each stream once; the result works with any pool.
+///
+/// # Safety
+///
+/// `native` belongs to the context of `pool`, and lasts until each pool that was given it has retired
+/// it or is closed. No other thread appends to a command list during a call that is given it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn usmpool_stream_adopt(
+    pool: Option<&Pool>,
+    native: *mut c_void,
+    flags: u32,
+    stream: Option<&mut MaybeUninit<Option<Box<Stream>>>>,
+) -> Status {
+    produce(stream, || {
+        // SAFETY: the caller's promise.
+        let stream = unsafe { adopt(handle(pool)?.provider(), native, flags) }?;
+        Ok(Some(Box::new(Stream(stream))))
+    })
+}
+
+/// Waits for the work submitted to a stream so far; for a transient one, for the whole context.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_stream_synchronize(stream: Option<&Stream>) -> Status {
+    run(|| shared(stream)?.record()?.wait())
+}
+
+/// Tells a pool that a stream gets no more work. Call it before destroying the native stream.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_stream_retire(pool: Option<&Pool>, stream: Option<&Stream>) -> Status {
+    run(|| {
+        let (pool, stream) = (handle(pool)?, shared(stream)?);
+        pool.retire_stream(stream)?;
+        let queue = (&**stream as &dyn Any).downcast_ref();
+        match pool.provider().backend::<OpenClProvider>().zip(queue) {
+            Some((opencl, queue)) => opencl.context().remove_queue(queue),
+            None => Ok(()),
+        }
+    })
+}
+
+/// Gives up the caller's reference to a stream. It does not retire it.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_stream_release(stream: Option<Box<Stream>>) -> Status {
+    run(|| required(stream, "the stream").map(drop))
+}
+
+/// Allocates a block for work submitted to `stream` from now on. Alignment 0 is the default.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_allocate_on(
+    pool: Option<&Pool>,
+    size: usize,
+    alignment: usize,
+    stream: Option<&Stream>,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> Status {
+    produce(block, || {
+        let address = handle(pool)?.allocate_on(size as u64, alignment as u64, shared(stream)?)?;
+        Ok(address.as_ptr())
+    })
+}
+
+/// Frees a block that work already submitted to `stream` may still use.
+///
+/// # Safety
+///
+/// No later work uses the block, nor any stream but this one and those given to `usmpool_record_use`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn usmpool_free_on(
+    pool: Option<&Pool>,
+    block: *mut c_void,
+    stream: Option<&Stream>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    run(|| unsafe { handle(pool)?.free_on(address(block)?, shared(stream)?) })
+}
+
+/// Notes that `stream` uses a live block too, so that its free is ordered after that stream's work.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_record_use(
+    pool: Option<&Pool>,
+    block: *mut c_void,
+    stream: Option<&Stream>,
+) -> Status {
+    run(|| handle(pool)?.record_use(address(block)?, shared(stream)?))
+}
