@@ -1,0 +1,32 @@
+"""These tests run the installed package on the simulated device, under mock frameworks."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+MOCKS = Path(__file__).with_name("mocks")
+BUILD = tempfile.TemporaryDirectory()
+
+os.environ["MOCK_NATIVE"] = f"{BUILD.name}/native.so"
+subprocess.run(
+    ["c++", "-std=c++20", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", MOCKS / "native.cpp"]
+    + ["-o", os.environ["MOCK_NATIVE"]],
+    check=True,
+)
+sys.path.insert(0, str(MOCKS))
+
+
+@pytest.fixture
+def run_fresh():
+    def run(source):
+        environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-c", source]
+        return subprocess.run(
+            command, env=environment, check=False, capture_output=True, text=True, timeout=60
+        )
+
+    return run

@@ -1,0 +1,33 @@
+"""A mock of CuPy's allocator interface."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+
+@dataclass
+class Stream:
+    ptr: int
+    capturing: bool = False
+
+    def is_capturing(self):
+        return self.capturing
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+state = SimpleNamespace(device=0, stream=Stream(0), allocator=None)
+
+cuda = SimpleNamespace(
+    get_current_stream=lambda device: state.stream,
+    set_allocator=lambda allocator: setattr(state, "allocator", allocator),
+    UnownedMemory=lambda ptr, size, owner, device: SimpleNamespace(ptr=ptr, owner=owner),
+    MemoryPointer=lambda memory, offset: SimpleNamespace(ptr=memory.ptr + offset, mem=memory),
+    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+    runtime=SimpleNamespace(getDevice=lambda: state.device, deviceCanAccessPeer=lambda *_: False),
+)
+
+
+def alloc(size):
+    return state.allocator(size)
