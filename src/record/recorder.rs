@@ -107,7 +107,10 @@ impl Observer for Recorder {
     }
 
     fn failed(&self, pool: &PoolInfo<'_>, size: u64, align: u64) {
-        self.record(|state| state.lines.refused(pool, size, align));
+        // Runtimes ask for zero bytes often, and that is no shortage.
+        if size > 0 {
+            self.record(|state| state.lines.refused(pool, size, align));
+        }
     }
 
     fn freed(&self, pool: &PoolInfo<'_>, address: Address, stream: Option<u64>) {

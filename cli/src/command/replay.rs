@@ -22,6 +22,9 @@ pub struct Options {
     /// `usmpool devices` [default: the best device, else host]
     #[arg(long, value_name = "NAME")]
     provider: Option<String>,
+    /// The simulated device's memory, for a job from a larger GPU [default: 80GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "provider")]
+    sim_memory: Option<u64>,
     /// arena, disjoint, proxy or all; several are compared side by side [default: arena]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_pools)]
     pool: Vec<Pools>,
@@ -158,6 +161,7 @@ impl Options {
         let replay = Replay {
             provider,
             pool,
+            sim_memory: self.sim_memory,
             passes: self.passes,
             limit: self.limit,
             profile,

@@ -8,8 +8,10 @@ use std::time::{Duration, Instant};
 use player::Player;
 pub use profile::{AddressMap, Profile, Sample};
 use serde::Serialize;
+use usmpool::sim::{SimConfig, SimDevice};
 use usmpool::{
-    Error, ErrorKind, Fault, OutOfMemory, PoolHandle, PoolKind, ProviderHandle, Result, discovery,
+    Error, ErrorKind, Fault, MemoryKind, OutOfMemory, PoolHandle, PoolKind, ProviderBuilder,
+    ProviderHandle, Result, discovery,
 };
 
 use crate::trace::Trace;
@@ -24,6 +26,8 @@ const LIMIT_PRECISION: u64 = 1000;
 pub struct Replay<'a> {
     /// The provider, by the name that [`discovery::open`] takes.
     pub provider: &'a str,
+    /// The simulated device's memory, in place of its 80 GiB.
+    pub sim_memory: Option<u64>,
     /// The kind of pool.
     pub pool: PoolKind,
     /// How often to play the trace. What is left is freed after each pass.
@@ -99,6 +103,7 @@ impl<'a> Replay<'a> {
     pub fn on(provider: &'a str) -> Self {
         Self {
             provider,
+            sim_memory: None,
             pool: PoolKind::Arena,
             passes: 1,
             limit: None,
@@ -109,9 +114,7 @@ impl<'a> Replay<'a> {
     /// Replays on a fresh provider and fresh pools, telling `progress` of each batch of events played.
     /// Only a failure to create them is an `Err`.
     pub fn run(&self, trace: &Trace, progress: &dyn Fn(u64)) -> Result<Run> {
-        let provider = discovery::builder(self.provider)?
-            .name(self.provider)
-            .build()?;
+        let provider = self.builder()?.name(self.provider).build()?;
         if self.limit.is_some() {
             provider.set_limit(self.limit);
         }
@@ -152,6 +155,23 @@ impl<'a> Replay<'a> {
             }
         }
         Ok(run)
+    }
+
+    fn builder(&self) -> Result<ProviderBuilder> {
+        let Some(capacity) = self.sim_memory else {
+            return discovery::builder(self.provider);
+        };
+        if !matches!(self.provider, "sim" | "sim-virtual") {
+            let message = "only the providers sim and sim-virtual can be given another size";
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let config = SimConfig {
+            virtual_memory: self.provider != "sim",
+            ..SimConfig::with_capacity(capacity)
+        };
+        Ok(ProviderHandle::builder(
+            SimDevice::new(config).provider(MemoryKind::Device),
+        ))
     }
 
     /// The lowest limit, to 0.1%, under which bisection saw every pass complete; `None` if they do not

@@ -178,7 +178,7 @@ impl Page<'_> {
                 if run.failure.is_some() {
                     "failure"
                 } else {
-                    "peak"
+                    "peak of live bytes"
                 },
                 total(&map.blocks),
                 grouped(map.blocks.len() as u64),

@@ -99,6 +99,22 @@ fn streams_pools_and_alignments_replay_on_every_pool() {
 }
 
 #[test]
+fn a_job_from_a_larger_gpu_needs_a_larger_simulated_device() {
+    let desk = Desk::with("a 0 60000000000\na 1 60000000000\n");
+    desk.run("replay t --provider sim").fails("event 2");
+    desk.run("replay t --provider sim --sim-memory 141G")
+        .succeeds();
+    desk.run("replay t --provider host --sim-memory 141G")
+        .fails("only the providers sim");
+    for size in ["0", "1", "15E"] {
+        let done = desk.run(&format!(
+            "replay t --provider sim-virtual --sim-memory {size}"
+        ));
+        assert!(matches!(done.code, Some(0 | 1)), "{}", done.err);
+    }
+}
+
+#[test]
 fn mistakes_name_their_cause() {
     let desk = Desk::with(TRACE);
     for (line, words) in [
