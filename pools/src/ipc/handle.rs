@@ -99,18 +99,19 @@ pub fn declared_len(header: &[u8]) -> Result<usize> {
     Ok(length as usize)
 }
 
-/// A handle that is whole and undamaged. It may still be stale or forged, which its provider judges.
+/// A handle of the right length, whose contents are not yet checked.
 pub(super) struct Parsed<'a> {
     pub origin: Origin,
     /// Less than the origin's size.
     pub offset: u64,
-    pub native: &'a [u8],
+    checksum: u64,
+    bytes: &'a [u8],
 }
 
 impl<'a> Parsed<'a> {
     pub fn new(bytes: &'a [u8]) -> Result<Self> {
         let length = declared_len(bytes)?;
-        let [_, _, stated, offset, process, base, serial, size] = words(bytes)
+        let [_, _, checksum, offset, process, base, serial, size] = words(bytes)
             .filter(|_| bytes.len() == length)
             .ok_or_else(|| {
                 refused(format_args!(
@@ -118,9 +119,6 @@ impl<'a> Parsed<'a> {
                     bytes.len()
                 ))
             })?;
-        if stated != checksum(crc32fast::hash(&bytes[BODY_AT..]), offset) {
-            return Err(refused("is corrupt: its checksum is wrong"));
-        }
         if offset >= size {
             return Err(refused(format_args!(
                 "points {offset} bytes into an allocation of {size}"
@@ -134,8 +132,24 @@ impl<'a> Parsed<'a> {
                 size,
             },
             offset,
-            native: &bytes[NATIVE_AT..],
+            checksum,
+            bytes,
         })
+    }
+
+    /// Checks that the handle is undamaged. It may still be stale or forged, which its provider judges.
+    pub fn verify(&self) -> Result<Template> {
+        let template = Template::new(self.origin, &self.bytes[NATIVE_AT..])?;
+        self.verify_against(&template).map(|()| template)
+    }
+
+    /// The same, and quicker, given the result for an earlier handle of the allocation.
+    pub fn verify_against(&self, template: &Template) -> Result<()> {
+        let is_intact = self.bytes[BODY_AT..] == template.bytes[BODY_AT..]
+            && self.checksum == checksum(template.body_checksum, self.offset);
+        is_intact
+            .then_some(())
+            .ok_or_else(|| refused("is corrupt: its checksum is wrong"))
     }
 }
 
@@ -171,7 +185,14 @@ mod tests {
             &[7; 5],
         )
         .unwrap();
-        assert_eq!(Parsed::new(&template.at(99)).unwrap().native, [7; 5]);
+        assert_eq!(
+            Parsed::new(&template.at(99))
+                .unwrap()
+                .verify()
+                .unwrap()
+                .native(),
+            [7; 5]
+        );
         assert!(Parsed::new(&template.at(100)).is_err());
     }
 

@@ -97,36 +97,30 @@ impl Importer {
 impl Shared {
     fn open(self: &Arc<Self>, handle: &[u8]) -> Result<(Key, Address, u64)> {
         let ipc = ipc_of(&self.provider)?;
-        let Parsed {
-            origin,
-            offset,
-            native,
-        } = Parsed::new(handle)?;
+        let handle = Parsed::new(handle)?;
+        let Parsed { origin, offset, .. } = handle;
         let key = Key {
             importer: self.id,
             origin,
         };
-        let cached = || {
-            locked(&MAPPINGS)
-                .acquire(key)
-                .map(|address| (key, address, offset))
-        };
-        if let Some(found) = cached() {
-            return Ok(found);
+        let cached = || locked(&MAPPINGS).acquire(key, &handle);
+        if let Some(address) = cached()? {
+            return Ok((key, address, offset));
         }
+        let template = handle.verify()?;
         let _changing = locked(&self.changing);
-        if let Some(found) = cached() {
-            return Ok(found);
+        if let Some(address) = cached()? {
+            return Ok((key, address, offset));
         }
         self.unmap_each(|mappings| mappings.take_replaced_by(key));
         self.unmap_idle_above(self.params.max_open.saturating_sub(1));
-        let map = || catch_panic("a provider", || ipc.open(native, origin.size));
+        let map = || catch_panic("a provider", || ipc.open(template.native(), origin.size));
         let address = match map() {
             Err(error) if error.is_out_of_memory() && self.unmap_idle_above(0) => map(),
             result => result,
         }?;
         self.mapped.fetch_add(1, Relaxed);
-        locked(&MAPPINGS).insert(key, address, Arc::downgrade(self));
+        locked(&MAPPINGS).insert(key, address, template, Arc::downgrade(self));
         Ok((key, address, offset))
     }
 

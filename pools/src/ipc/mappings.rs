@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use usmpool_providers::Address;
+use usmpool_providers::{Address, Result};
 
-use super::handle::Origin;
+use super::handle::{Origin, Parsed, Template};
 use crate::Range;
 
 /// An allocation as one importer has it.
@@ -44,8 +44,10 @@ struct Mapping<O> {
     owner: O,
     address: Address,
     users: u64,
-    /// When it last lost its last user.
-    idle_since: u64,
+    template: Template,
+    last_used: u64,
+    /// Its time in `queue`, if it is there.
+    queued_at: Option<u64>,
 }
 
 /// Every importer's mappings, each with its owner `O`. `by_address` has one entry a mapping.
@@ -54,8 +56,9 @@ pub(super) struct Mappings<O> {
     by_key: BTreeMap<Key, Mapping<O>>,
     /// A driver may give two importers the same address.
     by_address: BTreeMap<Address, Vec<Key>>,
-    /// Exactly the mappings without users, by importer and `idle_since`.
-    idle: BTreeMap<(u64, u64), Key>,
+    /// Every mapping without users, by importer and a time no later than its last use. Entries are
+    /// brought up to date only when they reach the front, which keeps opening and closing quick.
+    queue: BTreeMap<(u64, u64), Key>,
     clock: u64,
 }
 
@@ -64,33 +67,35 @@ impl<O> Mappings<O> {
         Self {
             by_key: BTreeMap::new(),
             by_address: BTreeMap::new(),
-            idle: BTreeMap::new(),
+            queue: BTreeMap::new(),
             clock: 0,
         }
     }
 
     /// Adds a mapping with one user.
-    pub fn insert(&mut self, key: Key, address: Address, owner: O) {
+    pub fn insert(&mut self, key: Key, address: Address, template: Template, owner: O) {
         self.by_key.insert(
             key,
             Mapping {
                 owner,
                 address,
                 users: 1,
-                idle_since: 0,
+                template,
+                last_used: 0,
+                queued_at: None,
             },
         );
         self.by_address.entry(address).or_default().push(key);
     }
 
-    /// Adds a user to a mapping, if there is one.
-    pub fn acquire(&mut self, key: Key) -> Option<Address> {
-        let mapping = self.by_key.get_mut(&key)?;
-        if mapping.users == 0 {
-            self.idle.remove(&(key.importer, mapping.idle_since));
-        }
+    /// Adds a user to the mapping that `handle` names, if there is one.
+    pub fn acquire(&mut self, key: Key, handle: &Parsed<'_>) -> Result<Option<Address>> {
+        let Some(mapping) = self.by_key.get_mut(&key) else {
+            return Ok(None);
+        };
+        handle.verify_against(&mapping.template)?;
         mapping.users += 1;
-        Some(mapping.address)
+        Ok(Some(mapping.address))
     }
 
     /// Takes a user from a mapping, if it has one.
@@ -99,11 +104,12 @@ impl<O> Mappings<O> {
             .by_key
             .get_mut(&key)
             .filter(|mapping| mapping.users > 0)?;
+        self.clock += 1;
         mapping.users -= 1;
-        if mapping.users == 0 {
-            self.clock += 1;
-            mapping.idle_since = self.clock;
-            self.idle.insert((key.importer, self.clock), key);
+        mapping.last_used = self.clock;
+        if mapping.queued_at.is_none() {
+            mapping.queued_at = Some(self.clock);
+            self.queue.insert((key.importer, self.clock), key);
         }
         Some(&mapping.owner)
     }
@@ -121,11 +127,20 @@ impl<O> Mappings<O> {
 
     /// Removes the mapping that `importer` has left unused for longest.
     pub fn take_oldest_idle(&mut self, importer: u64) -> Option<Range> {
-        let (_, &key) = self
-            .idle
-            .range((importer, 0)..=(importer, u64::MAX))
-            .next()?;
-        self.take(key)
+        loop {
+            let (&place, &key) = self
+                .queue
+                .range((importer, 0)..=(importer, u64::MAX))
+                .next()?;
+            let mapping = self.by_key.get_mut(&key)?;
+            if mapping.users == 0 && mapping.queued_at == Some(mapping.last_used) {
+                return self.take(key);
+            }
+            self.queue.remove(&place);
+            mapping.queued_at = (mapping.users == 0).then_some(mapping.last_used);
+            self.queue
+                .extend(mapping.queued_at.map(|time| ((importer, time), key)));
+        }
     }
 
     /// Removes an unused mapping of an allocation that the producer has since replaced with `key`'s.
@@ -153,11 +168,11 @@ impl<O> Mappings<O> {
 
     fn take(&mut self, key: Key) -> Option<Range> {
         let Mapping {
-            address,
-            idle_since,
-            ..
+            address, queued_at, ..
         } = self.by_key.remove(&key)?;
-        self.idle.remove(&(key.importer, idle_since));
+        if let Some(time) = queued_at {
+            self.queue.remove(&(key.importer, time));
+        }
         let keys = self.by_address.get_mut(&address)?;
         keys.retain(|other| *other != key);
         if keys.is_empty() {
