@@ -2,29 +2,12 @@
 // Two libraries agree when they print the same text. The calls avoid the deliberate differences.
 //
 // usage: differential LIBUMF SEED
-#include "check.h"
-
-#include <stdbool.h>
-#include <string.h>
-#include <umf.h>
-#include <umf/experimental/ctl.h>
-#include <umf/experimental/memory_properties.h>
-#include <umf/experimental/memspace.h>
-#include <umf/ipc.h>
-#include <umf/pools/pool_disjoint.h>
-#include <umf/pools/pool_proxy.h>
-#include <umf/pools/pool_scalable.h>
-#include <umf/providers/provider_file_memory.h>
-#include <umf/providers/provider_fixed_memory.h>
-#include <umf/providers/provider_os_memory.h>
-
+#include "fixtures.h"
 #include "plugins.h"
 
-#define SHOW(value) printf("%d: %s = %lld\n", __LINE__, #value, (long long)(value))
-#define COUNT(array) (sizeof(array) / sizeof(*(array)))
+#include <umf/experimental/memspace.h>
 
-typedef umf_memory_pool_handle_t pool_t;
-typedef umf_memory_provider_handle_t provider_t;
+#define SHOW(value) printf("%d: %s = %lld\n", __LINE__, #value, (long long)(value))
 
 static size_t below(size_t bound) { return (size_t)random() % bound; }
 static size_t any_size(void) { return 1 + below((size_t)16 << below(15)); }
@@ -35,40 +18,22 @@ static provider_t open_provider(enum source source) {
     static _Alignas(4096) char buffer[256 << 20];
     provider_t provider = NULL;
     if (source == OS || source == OS_SHARED) {
-        umf_os_memory_provider_params_handle_t params;
-        MUST(umfOsMemoryProviderParamsCreate(&params));
-        if (source == OS_SHARED)
-            MUST(umfOsMemoryProviderParamsSetVisibility(params, UMF_MEM_MAP_SHARED));
-        MUST(umfMemoryProviderCreate(umfOsMemoryProviderOps(), params, &provider));
-        MUST(umfOsMemoryProviderParamsDestroy(params));
+        provider = os_memory(source == OS ? UMF_MEM_MAP_PRIVATE : UMF_MEM_MAP_SHARED);
     } else if (source == FIXED) {
-        umf_fixed_memory_provider_params_handle_t params;
-        MUST(umfFixedMemoryProviderParamsCreate(buffer, sizeof buffer, &params));
-        MUST(umfMemoryProviderCreate(umfFixedMemoryProviderOps(), params, &provider));
-        MUST(umfFixedMemoryProviderParamsDestroy(params));
+        provider = fixed_memory(buffer, sizeof buffer);
     } else if (source == MAPPED_FILE) {
-        umf_file_memory_provider_params_handle_t params;
         remove("mapped");
-        MUST(umfFileMemoryProviderParamsCreate("mapped", &params));
-        MUST(umfFileMemoryProviderParamsSetVisibility(params, UMF_MEM_MAP_SHARED));
-        MUST(umfMemoryProviderCreate(umfFileMemoryProviderOps(), params, &provider));
-        MUST(umfFileMemoryProviderParamsDestroy(params));
+        provider = file_memory("mapped");
     } else if (source == MEMSPACE) {
         MUST(umfMemoryProviderCreateFromMemspace(umfMemspaceHostAllGet(), NULL, &provider));
     } else {
         umf_memory_provider_ops_t ops = plugin_provider(below(3));
-        MUST(umfMemoryProviderCreate(&ops, NULL, &provider));
+        provider = provider_from(&ops, NULL);
     }
     const char *name;
     MUST(umfMemoryProviderGetName(provider, &name));
     printf("provider %s\n", name);
     return provider;
-}
-
-static size_t provider_stat(provider_t provider, const char *leaf) {
-    size_t value = 0;
-    MUST(umfCtlGet("umf.provider.by_handle.{}.stats.{}", &value, sizeof value, provider, leaf));
-    return value;
 }
 
 static void drive_provider(enum source source) {
@@ -115,7 +80,7 @@ struct block {
 };
 
 static bool intact(const unsigned char *start, const struct block *block) {
-    return start[0] == block->fill && memcmp(start, start + 1, block->size - 1) == 0;
+    return is_filled(start, block->size, block->fill);
 }
 
 static void inspect(pool_t pool, provider_t provider, const struct block *block) {
@@ -163,9 +128,8 @@ static void drive_pool(const umf_memory_pool_ops_t *ops, enum source source) {
         MUST(umfDisjointPoolParamsSetCapacity(params, below(5)));
         MUST(umfDisjointPoolParamsSetMinBucketSize(params, (size_t)8 << below(7)));
     }
-    pool_t pool;
+    pool_t pool = pool_from(ops, provider, params);
     const char *name;
-    MUST(umfPoolCreate(ops, provider, params, UMF_POOL_CREATE_FLAG_OWN_PROVIDER, &pool));
     MUST(umfDisjointPoolParamsDestroy(params));
     MUST(umfPoolGetName(pool, &name));
     printf("pool %s\n", name);
@@ -242,8 +206,7 @@ static void drive_ctl(void) {
         "umf.logger.absent",
         "absent",
     };
-    pool_t pool;
-    MUST(umfPoolCreate(umfDisjointPoolOps(), open_provider(OS), NULL, UMF_POOL_CREATE_FLAG_OWN_PROVIDER, &pool));
+    pool_t pool = pool_from(umfDisjointPoolOps(), private_memory(), NULL);
     for (int step = 0; step < 300; step++) {
         const char *path = paths[below(COUNT(paths))];
         size_t value = 8 << below(4);

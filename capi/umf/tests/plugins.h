@@ -12,10 +12,10 @@
 #define POISON_FROM(ops, field) \
     memset(&(ops).field, 0xa5, sizeof(ops) - offsetof(__typeof__(ops), field))
 
-static umf_result_t heap_initialize(const void *params, void **self) { return 0; }
-static umf_result_t finalize(void *self) { return 0; }
+static inline umf_result_t heap_initialize(const void *params, void **self) { return 0; }
+static inline umf_result_t finalize(void *self) { return 0; }
 
-static umf_result_t heap_alloc(void *self, size_t size, size_t alignment, void **block) {
+static inline umf_result_t heap_alloc(void *self, size_t size, size_t alignment, void **block) {
     if (alignment & (alignment - 1))
         return UMF_RESULT_ERROR_INVALID_ALIGNMENT;
     return posix_memalign(block, alignment > 4096 ? alignment : 4096, size)
@@ -23,21 +23,21 @@ static umf_result_t heap_alloc(void *self, size_t size, size_t alignment, void *
                : UMF_RESULT_SUCCESS;
 }
 
-static umf_result_t heap_free(void *self, void *block, size_t size) {
+static inline umf_result_t heap_free(void *self, void *block, size_t size) {
     free(block);
     return 0;
 }
 
-static umf_result_t heap_error(void *self, const char **message, int32_t *code) {
+static inline umf_result_t heap_error(void *self, const char **message, int32_t *code) {
     return UMF_RESULT_ERROR_NOT_SUPPORTED;
 }
 
-static umf_result_t heap_best_page(void *self, size_t size, size_t *page) { return *page = 4096, 0; }
-static umf_result_t heap_page(void *self, const void *block, size_t *page) { return *page = 4096, 0; }
-static umf_result_t heap_line(void *self, size_t *line) { return *line = 128, 0; }
-static umf_result_t plugin_name(void *self, const char **name) { return *name = "plug-in", 0; }
+static inline umf_result_t heap_best_page(void *self, size_t size, size_t *page) { return *page = 4096, 0; }
+static inline umf_result_t heap_page(void *self, const void *block, size_t *page) { return *page = 4096, 0; }
+static inline umf_result_t heap_line(void *self, size_t *line) { return *line = 128, 0; }
+static inline umf_result_t plugin_name(void *self, const char **name) { return *name = "plug-in", 0; }
 
-static umf_memory_provider_ops_t plugin_provider(unsigned minor) {
+static inline umf_memory_provider_ops_t plugin_provider(unsigned minor) {
     umf_memory_provider_ops_t ops = {
         .version = UMF_MAKE_VERSION(1, minor),
         .initialize = heap_initialize,
@@ -58,11 +58,11 @@ static umf_memory_provider_ops_t plugin_provider(unsigned minor) {
 }
 
 // The pool passes each block to its provider, and keeps the size in a page ahead of the block.
-static umf_result_t direct_initialize(umf_memory_provider_handle_t provider, const void *params, void **self) {
+static inline umf_result_t direct_initialize(umf_memory_provider_handle_t provider, const void *params, void **self) {
     return *self = provider, 0;
 }
 
-static void *direct_aligned(void *self, size_t size, size_t alignment) {
+static inline void *direct_aligned(void *self, size_t size, size_t alignment) {
     char *start;
     if (size > SIZE_MAX / 2 || umfMemoryProviderAlloc(self, size + 4096, 4096, (void **)&start))
         return NULL;
@@ -70,16 +70,16 @@ static void *direct_aligned(void *self, size_t size, size_t alignment) {
     return start + 4096;
 }
 
-static umf_result_t direct_free(void *self, void *block) {
+static inline umf_result_t direct_free(void *self, void *block) {
     if (block == NULL)
         return 0;
     size_t *start = (size_t *)((char *)block - 4096);
     return umfMemoryProviderFree(self, start, *start);
 }
 
-static void *direct_malloc(void *self, size_t size) { return direct_aligned(self, size, 0); }
+static inline void *direct_malloc(void *self, size_t size) { return direct_aligned(self, size, 0); }
 
-static umf_memory_pool_ops_t plugin_pool(unsigned minor) {
+static inline umf_memory_pool_ops_t plugin_pool(unsigned minor) {
     umf_memory_pool_ops_t ops = {
         .version = UMF_MAKE_VERSION(1, minor),
         .initialize = direct_initialize,

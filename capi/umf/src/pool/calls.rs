@@ -98,8 +98,8 @@ impl Pool {
 export!(
     fn umfPoolMalloc(pool: Handle<'_, Pool>, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        // SAFETY: the state is live.
         pool.allocate(size, 0, || {
+            // SAFETY: the state is live.
             pool.counted(pool.ops.malloc, move |entry, state| unsafe {
                 entry(state, size)
             })
@@ -108,8 +108,8 @@ export!(
 
     fn umfPoolAlignedMalloc(pool: Handle<'_, Pool>, size: usize, align: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        // SAFETY: the state is live.
         pool.allocate(size, align, || {
+            // SAFETY: the state is live.
             pool.counted(pool.ops.aligned_malloc, move |entry, state| unsafe {
                 entry(state, size, align)
             })

@@ -92,8 +92,8 @@ impl Pool {
         } else {
             provider
         };
-        // SAFETY: the caller's promise.
         let state = fetch(null_mut(), |out| {
+            // SAFETY: the caller's promise.
             unsafe { initialize(Some(given), params, out) }.ok()
         });
         let opened = state.and_then(|state| {
@@ -139,7 +139,7 @@ impl Pool {
             .write()
             .unwrap_or_else(PoisonError::into_inner)
             .remove(pool.key.get().required()?);
-        let owned = (pool.flags & OWN_PROVIDER != 0).then(|| Arc::as_ptr(&pool.provider));
+        let owned = (pool.flags & OWN_PROVIDER != 0).then_some(Arc::as_ptr(&pool.provider));
         // SAFETY: the caller's promise.
         unsafe {
             let finalized = pool

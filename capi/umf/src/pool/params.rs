@@ -164,6 +164,9 @@ impl Params {
     }
 }
 
+/// The program's reference to a shared limit. Its pools keep their own.
+struct Limits(Arc<SharedLimit>);
+
 fn create(out: Out<'_, Box<Params>>) -> Outcome {
     put(out, || Ok(Box::default()))
 }
@@ -175,12 +178,12 @@ fn rename(params: Option<&mut Params>, name: Text) -> Outcome {
 export!(
     fn umfDisjointPoolSharedLimitsCreate(
         most: usize,
-        out: Out<'_, Box<Arc<SharedLimit>>>,
+        out: Out<'_, Box<Limits>>,
     ) -> Outcome {
-        put(out, || Ok(Box::new(SharedLimit::new(most as u64))))
+        put(out, || Ok(Box::new(Limits(SharedLimit::new(most as u64)))))
     }
 
-    fn umfDisjointPoolSharedLimitsDestroy(limit: Option<Box<Arc<SharedLimit>>>) -> Outcome {
+    fn umfDisjointPoolSharedLimitsDestroy(limit: Option<Box<Limits>>) -> Outcome {
         destroy(limit)
     }
 
@@ -223,10 +226,10 @@ export!(
 
     fn umfDisjointPoolParamsSetSharedLimits(
         params: Option<&mut Params>,
-        limit: Handle<'_, Arc<SharedLimit>>,
+        limit: Handle<'_, Limits>,
     ) -> Outcome {
         edit(params, |params| {
-            params.disjoint.shared_limit = limit.cloned()
+            params.disjoint.shared_limit = limit.map(|limit| limit.0.clone())
         })
     }
 

@@ -112,8 +112,8 @@ impl Builtin {
     }
 
     fn ipc(&self) -> Outcome<&dyn Ipc> {
-        // For host memory, what is lacking is the shared visibility.
-        let lacking = if self.family.is_gpu() {
+        // Other host memory lacks only the shared visibility.
+        let lacking = if self.family.is_gpu() || self.family == Family::Fixed {
             Status::NOT_SUPPORTED
         } else {
             Status::INVALID_ARGUMENT

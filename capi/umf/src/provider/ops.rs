@@ -125,8 +125,8 @@ impl Instance {
     /// `params` is what the table's `initialize` takes.
     pub unsafe fn new(ops: Ops, params: Pointer) -> Outcome<Self> {
         let initialize = ops.initialize.ok_or(Status::INVALID_ARGUMENT)?;
-        // SAFETY: the caller's promise.
         let state = crate::ffi::fetch(std::ptr::null_mut(), |out| {
+            // SAFETY: the caller's promise.
             unsafe { initialize(params, out) }.ok()
         })?;
         Ok(Self {
