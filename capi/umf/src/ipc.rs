@@ -43,15 +43,20 @@ fn importer(pool: &Pool) -> &Importer {
 /// UMF's open is given no length, so a handle that was cut short may end at an unreadable page.
 fn is_readable(start: Pointer, length: usize) -> bool {
     let page = usmpool::os::page_size() as usize;
-    let (mut byte, last) = (0u8, start.wrapping_byte_add(length - 1));
-    let [copy, original] = [(&raw mut byte).cast(), last].map(|iov_base| libc::iovec {
-        iov_base,
-        iov_len: 1,
-    });
-    start.addr() / page == last.addr() / page
-        // SAFETY: the kernel checks the original, and the copy is a local.
-        || unsafe { libc::process_vm_readv(libc::getpid(), &copy, 1, &original, 1, 0) } == 1
-        || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+    let later_pages = (page - start.addr() % page..length).step_by(page);
+    later_pages
+        .map(|offset| start.wrapping_byte_add(offset))
+        .all(|first| {
+            let mut byte = 0u8;
+            let [copy, original] = [(&raw mut byte).cast(), first].map(|iov_base| libc::iovec {
+                iov_base,
+                iov_len: 1,
+            });
+            // SAFETY: the kernel checks the original, and the copy is a local.
+            let copied =
+                unsafe { libc::process_vm_readv(libc::getpid(), &copy, 1, &original, 1, 0) };
+            copied == 1 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+        })
 }
 
 export!(

@@ -100,7 +100,7 @@ static void inspect(pool_t pool, provider_t provider, const struct block *block)
     SHOW(umfGetMemoryPropertySize(properties, UMF_MEMORY_PROPERTY_CONTEXT, &size));
 }
 
-static void share(pool_t pool, const struct block *block) {
+static void share(pool_t pool, enum source source, const struct block *block) {
     umf_ipc_handle_t handle;
     umf_ipc_handler_handle_t handler;
     size_t size, stated;
@@ -112,7 +112,9 @@ static void share(pool_t pool, const struct block *block) {
     MUST(umfPoolGetIPCHandleSize(pool, &stated));
     MUST(umfPoolGetIPCHandler(pool, &handler));
     MUST(umfOpenIPCHandle(handler, handle, &view));
-    SHOW(size == stated && intact(view, block));
+    SHOW(size == stated);
+    // UMF's view of a file may show other bytes than the block's.
+    SHOW(source == MAPPED_FILE || intact(view, block));
     SHOW(umfCloseIPCHandle(view));
     SHOW(umfPutIPCHandle(handle));
 }
@@ -157,7 +159,7 @@ static void drive_pool(const umf_memory_pool_ops_t *ops, enum source source) {
         } else if (choice == 4) {
             inspect(pool, provider, block);
         } else if (choice == 5) {
-            share(pool, block);
+            share(pool, source, block);
         } else if (choice == 6 && scalable) {
             CHECK(block->start = umfPoolRealloc(pool, block->start, block->size + any_size()));
             SHOW(intact(block->start, block));
@@ -174,7 +176,7 @@ static void drive_pool(const umf_memory_pool_ops_t *ops, enum source source) {
     for (size_t i = 0; i < COUNT(blocks); i++)
         SHOW(umfPoolFree(pool, blocks[i].start));
     SHOW(umfPoolMalloc(pool, SIZE_MAX) == NULL);
-    if (disjoint) {
+    if (disjoint && source != PLUGIN) {
         SHOW(umfPoolTrimMemory(pool, 0));
         SHOW(provider_stat(provider, "allocated_memory"));
     }

@@ -183,6 +183,26 @@ static void shared_memory_takes_any_size(void) {
     MUST(umfPoolDestroy(pool));
 }
 
+static void a_view_of_a_file_shows_its_block(void) {
+    pool_t pool = pool_from(umfProxyPoolOps(), file_memory("viewed"), NULL);
+    umf_ipc_handler_handle_t handler;
+    void *blocks[16] = {0}, *view;
+    MUST(umfPoolGetIPCHandler(pool, &handler));
+    for (int step = 0; step < 200; step++) {
+        void **block = &blocks[random() % COUNT(blocks)];
+        size_t size = 1 + random() % (16 << step % 15), length;
+        umf_ipc_handle_t handle;
+        MUST(umfPoolFree(pool, *block));
+        CHECK(*block = umfPoolAlignedMalloc(pool, size, 8 << step % 10));
+        MUST(umfGetIPCHandle(memset(*block, step, size), &handle, &length));
+        MUST(umfOpenIPCHandle(handler, handle, &view));
+        CHECK(is_filled(view, size, step));
+        MUST(umfCloseIPCHandle(view));
+        MUST(umfPutIPCHandle(handle));
+    }
+    MUST(umfPoolDestroy(pool));
+}
+
 static void ctl_checks_its_arguments(void) {
     provider_t provider = private_memory();
     pool_t pool = pool_from(umfDisjointPoolOps(), provider, NULL);
@@ -216,6 +236,7 @@ int main(void) {
     RUN(bad_frees_change_nothing);
     RUN(impossible_requests_are_refused);
     RUN(shared_memory_takes_any_size);
+    RUN(a_view_of_a_file_shows_its_block);
     RUN(ctl_checks_its_arguments);
     return 0;
 }

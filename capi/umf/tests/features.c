@@ -72,6 +72,8 @@ static void users_tables_get_accounts_limits_and_lookup(void) {
     CHECK(provider_stat(provider, "allocated_memory") == 0);
     MUST(umfPoolDestroy(pool));
 
+    limit = SIZE_MAX;
+    MUST(umfCtlSet("umf.pool.default.plug-in.limit", &limit, sizeof limit));
     provider_ops.version = UMF_MAKE_VERSION(2, 0);
     FAILS(umfMemoryProviderCreate(&provider_ops, NULL, &provider), NOT_SUPPORTED);
 }

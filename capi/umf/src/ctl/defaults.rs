@@ -82,32 +82,35 @@ pub struct Defaults {
 }
 
 impl Defaults {
-    /// Sends each to `object`, and keeps those that fail for a later try.
-    pub fn offer(&mut self, object: impl Fn(&str, &Query) -> Outcome) {
-        let skip = self.skip;
-        self.writes
-            .retain(|write| write.send(skip, &object).is_err());
-    }
-
-    /// Sends each to `object`, and reports those that fail.
-    pub fn finish(self, object: impl Fn(&str, &Query) -> Outcome) {
-        for write in &self.writes {
-            let Err(status) = write.send(self.skip, &object) else {
-                continue;
-            };
-            let path = format!("umf.{}.default.{}", self.section, write.path);
-            match write.source {
-                Source::CONFIG => logger::fatal("UMF_CONF", super::config::refusal(&path, status)),
-                _ => log::error!("{}", super::config::refusal(&path, status)),
+    /// Sends each to `object`, and keeps for later those whose path it lacks.
+    pub fn offer(mut self, object: impl Fn(&str, &Query) -> Outcome) -> Self {
+        for write in std::mem::take(&mut self.writes) {
+            match Query::with_bytes(write.source, &write.bytes, |query| {
+                object(&write.path[self.skip..], query)
+            }) {
+                Ok(()) => {}
+                Err(Status::INVALID_CTL_PATH) => self.writes.push(write),
+                Err(status) => self.report(&write, status),
             }
         }
+        self
     }
-}
 
-impl Write {
-    fn send(&self, skip: usize, object: impl Fn(&str, &Query) -> Outcome) -> Outcome {
-        Query::with_bytes(self.source, &self.bytes, |query| {
-            object(&self.path[skip..], query)
-        })
+    /// Reports those that nothing has taken.
+    pub fn finish(self) {
+        self.writes
+            .iter()
+            .for_each(|write| self.report(write, Status::INVALID_CTL_PATH));
+    }
+
+    fn report(&self, write: &Write, status: Status) {
+        let message = super::config::refusal(
+            &format!("umf.{}.default.{}", self.section, write.path),
+            status,
+        );
+        match write.source {
+            Source::CONFIG => logger::fatal("UMF_CONF", message),
+            _ => log::error!("{message}"),
+        }
     }
 }

@@ -113,14 +113,15 @@ impl Pool {
         // SAFETY: the state is initialised.
         let name = fetch(Text::NULL, |out| unsafe { call!(self, name(out)) }.ok())?.lossy();
         let key = self.key.get_or_init(|| (name, usmpool::ctl::next_id()));
-        let mut defaults = POOL_DEFAULTS.of(&key.0);
-        defaults.offer(|path, query| self.table_ctl(path, query));
+        let defaults = POOL_DEFAULTS
+            .of(&key.0)
+            .offer(|path, query| self.table_ctl(path, query));
         ctl::post_initialize(|path, query| self.table_ctl(path, query))?;
         if let Some(builtin) = self.builtin() {
             let _ = self.direct.set(builtin.pool()?.clone());
         }
         // Our own paths exist only now.
-        defaults.finish(|path, query| self.ctl(path, query));
+        defaults.offer(|path, query| self.ctl(path, query)).finish();
         log::info!("pool {:?} created", key.0);
         POOLS
             .write()

@@ -176,10 +176,7 @@ fn rename(params: Option<&mut Params>, name: Text) -> Outcome {
 }
 
 export!(
-    fn umfDisjointPoolSharedLimitsCreate(
-        most: usize,
-        out: Out<'_, Box<Limits>>,
-    ) -> Outcome {
+    fn umfDisjointPoolSharedLimitsCreate(most: usize, out: Out<'_, Box<Limits>>) -> Outcome {
         put(out, || Ok(Box::new(Limits(SharedLimit::new(most as u64)))))
     }
 

@@ -111,6 +111,14 @@ impl Builtin {
         purged.map_err(self.fail(action))
     }
 
+    fn divisible(&self) -> Outcome<&Self> {
+        if self.family.is_gpu() {
+            Err(Status::NOT_SUPPORTED)
+        } else {
+            Ok(self)
+        }
+    }
+
     fn ipc(&self) -> Outcome<&dyn Ipc> {
         // Other host memory lacks only the shared visibility.
         let lacking = if self.family.is_gpu() || self.family == Family::Fixed {
@@ -278,14 +286,14 @@ callbacks!(
     }
 
     fn merge(state: Own, low: Pointer, high: Pointer, size: usize) -> Outcome {
-        let this = state.get()?;
+        let this = state.get()?.divisible()?;
         this.direct
             .merge(low, high, size)
             .map_err(this.fail(Action::Other))
     }
 
     fn split(state: Own, block: Pointer, size: usize, first: usize) -> Outcome {
-        let this = state.get()?;
+        let this = state.get()?.divisible()?;
         this.direct
             .split(block, size, first)
             .map_err(this.fail(Action::Other))

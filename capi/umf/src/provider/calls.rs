@@ -78,7 +78,7 @@ export!(
         ensure(!low.is_null() && low < high && high.addr() - low.addr() < size)?;
         // SAFETY: the caller's promise.
         let plain = || unsafe { call!(provider.instance, merge(low, high, size)) };
-        provider.on_block(low, |direct| direct.merge(low, high, size), plain)
+        provider.on_block(high, |direct| direct.merge(low, high, size), plain)
     }
 
     fn umfMemoryProviderGetLastNativeError(

@@ -106,7 +106,8 @@ impl Provider {
         let provider = Self::new(origin, instance);
         PROVIDER_DEFAULTS
             .of(&name)
-            .finish(|path, query| provider.ctl(path, query));
+            .offer(|path, query| provider.ctl(path, query))
+            .finish();
         if ops.version >= version(1) {
             crate::ctl::post_initialize(|path, query| provider.table_ctl(path, query))?;
         }
