@@ -181,6 +181,12 @@ impl Backing {
         lane.ledger.subtract(&self.lanes.totals, bytes);
     }
 
+    pub(crate) fn note_resized(&self, old_size: u64, size: u64) {
+        let (lane, _locked) = self.lanes.enter();
+        lane.ledger
+            .resize(&self.lanes.totals, size as i64 - old_size as i64);
+    }
+
     #[cold]
     pub(crate) fn tick(&self) {
         if self.schedule.is_due() {

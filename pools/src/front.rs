@@ -137,11 +137,7 @@ impl Front {
     #[inline]
     pub fn tell_freed(&self, address: Address, stream: Option<&StreamHandle>) {
         self.tell(|observer, pool| {
-            if self
-                .pool
-                .block_at(address)
-                .is_some_and(|block| block.address == address)
-            {
+            if self.pool.usable_size(address).is_some() {
                 observer.freed(pool, address, stream.map(|it| stream_key(it) as u64));
             }
         });

@@ -12,7 +12,7 @@ use usmpool_providers::{
     Address, Error, ErrorKind, EventHandle, ProviderHandle, Result, StreamHandle,
 };
 
-use crate::detours::{OBSERVED, SWEEP};
+use crate::detours::{OBSERVED, OF_FREE, SWEEP};
 use crate::front::Front;
 use crate::gate::Gate;
 use crate::lock::Patience;
@@ -111,7 +111,10 @@ impl PoolHandle {
     ) -> Result<Address> {
         self.require_host_access("reallocation")?;
         let old_size = self.usable_size(address)?;
-        if size <= old_size && size != 0 && self.front().pool.block_size(size, align) > old_size / 2
+        let (front, shrinks) = (self.front(), size <= old_size && size != 0);
+        let resizes = || front.is_routine(size, 0, OF_FREE) && front.pool.resize(address, size);
+        if (shrinks && (size > old_size / 2 || front.pool.block_size(size, align) >= old_size))
+            || resizes()
         {
             return Ok(address);
         }
@@ -143,11 +146,9 @@ impl PoolHandle {
     /// not change.
     #[inline]
     pub fn usable_size(&self, address: Address) -> Result<u64> {
-        let block = self
-            .block_at(address)
-            .filter(|block| block.address == address);
-        block
-            .map(|block| block.size)
+        self.front()
+            .pool
+            .usable_size(address)
             .ok_or_else(|| not_a_block(address))
     }
 
@@ -273,9 +274,16 @@ impl PoolHandle {
         self.front().pool.buckets()
     }
 
-    /// The plain driver allocations that the pool holds.
+    /// The driver allocations and the mapped chunks that the pool holds.
     pub fn regions(&self) -> Vec<Range> {
-        self.backing().regions()
+        let mut regions = self.backing().regions();
+        regions.extend(
+            self.front()
+                .heap
+                .iter()
+                .flat_map(|heap| heap.backed_ranges()),
+        );
+        regions
     }
 
     /// The most bytes that the pool's thread caches can hold, however many threads there are.

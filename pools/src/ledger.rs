@@ -78,6 +78,11 @@ impl Ledger {
         }
     }
 
+    pub fn resize(&self, totals: &Totals, by: i64) {
+        self.balance.store(self.balance.load(Relaxed) + by, Relaxed);
+        self.mark(totals);
+    }
+
     #[cold]
     fn mark(&self, totals: &Totals) {
         let balance = self.balance.load(Relaxed);

@@ -59,6 +59,18 @@ pub unsafe trait Pool: Any + Send + Sync {
     /// The live block that holds `address`, with its usable size.
     fn block_at(&self, address: Address) -> Option<Range>;
 
+    /// The usable size of the live block that starts at `address`.
+    fn usable_size(&self, address: Address) -> Option<u64> {
+        self.block_at(address)
+            .filter(|block| block.address == address)
+            .map(|block| block.size)
+    }
+
+    /// Makes a live block hold `size` bytes without moving it, if it can.
+    fn resize(&self, _address: Address, _size: u64) -> bool {
+        false
+    }
+
     /// Returns idle memory to the provider, until at most `keep` bytes are cached or none is idle.
     fn trim(&self, keep: u64) -> Result<()>;
 
@@ -85,11 +97,7 @@ pub unsafe trait Pool: Any + Send + Sync {
     /// Sets a live block aside while the device finishes with it, and returns its usable size. It
     /// should no longer count as live, so that a second free is refused.
     fn park(&self, address: Address) -> Result<u64> {
-        let block = self
-            .block_at(address)
-            .filter(|block| block.address == address);
-        block
-            .map(|block| block.size)
+        self.usable_size(address)
             .ok_or_else(|| not_a_block(address))
     }
 

@@ -45,10 +45,10 @@ impl Address {
         Self(self.0.saturating_add(bytes))
     }
 
-    /// Whether the address is a multiple of `align`, a power of two.
+    /// Whether the address is a multiple of `align`, a power of two. Zero asks nothing.
     #[inline]
     pub const fn is_aligned(self, align: u64) -> bool {
-        self.get() & align.wrapping_sub(1) == 0
+        self.get() & align.saturating_sub(1) == 0
     }
 }
 

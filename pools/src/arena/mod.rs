@@ -6,6 +6,7 @@ mod mapping;
 mod params;
 mod policy;
 mod regions;
+mod reservation;
 mod store;
 
 use std::sync::Arc;
@@ -30,6 +31,7 @@ const CLASSES_PER_DOUBLING: u64 = 4;
 const SLAB_UNIT: u64 = 64 << 10;
 /// With this many blocks, a slab's metadata stays under 16 B for each.
 const SLAB_BLOCKS: u64 = 16;
+const SLAB_RESERVE: u64 = 16 << 20;
 const LARGE_UNIT: u64 = 512;
 
 pub(crate) struct Arena {
@@ -42,7 +44,7 @@ pub(crate) struct Arena {
 
 impl Arena {
     pub fn create(backing: Arc<Backing>, mut params: ArenaParams) -> Result<Engine<Self>> {
-        params.resolve(backing.provider(), backing.limit())?;
+        params.resolve(backing.provider())?;
         let smallest = params.min_block.unwrap_or(1);
         let plain = ArenaParams {
             virtual_memory: Some(false),
@@ -159,6 +161,14 @@ unsafe impl Pool for Arena {
         self.large.shared_size(&self.large.request(size, align))
     }
 
+    fn resize(&self, address: Address, size: u64) -> bool {
+        let size = self.block_size(size, 0);
+        let old_size = self.large.resize(address, size);
+        old_size
+            .inspect(|&old_size| self.backing.note_resized(old_size, size))
+            .is_some()
+    }
+
     fn park(&self, address: Address) -> Result<u64> {
         let size = self.change(address, LIVE, PARKED)?;
         self.backing.note_freed(size);
@@ -186,7 +196,14 @@ unsafe impl Pool for Arena {
 
     fn reserve(&self, bytes: u64) -> Result<()> {
         self.has_reserve.store(!self.large.whole, Relaxed);
-        self.large.reserve(bytes)
+        self.large.reserve(bytes)?;
+        // Slabs get some room of their own, or a single small block could pin all of the reserve.
+        let share = (bytes / 64).min(SLAB_RESERVE);
+        if share >= SLAB_UNIT && !self.large.whole {
+            // It is an extra: the reserve serves slabs without it.
+            let _ = self.slabs.reserve(share);
+        }
+        Ok(())
     }
 
     fn largest_free(&self) -> u64 {

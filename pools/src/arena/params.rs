@@ -7,10 +7,6 @@ use usmpool_providers::{Error, ErrorKind, ProviderHandle, Result};
 
 use crate::builder::power_of_two;
 
-const LARGEST_CHUNK: u64 = 16 << 20;
-/// A chunk is small enough for the memory within reach to hold this many.
-const FEWEST_CHUNKS: u64 = 128;
-
 /// The settings of an `arena` pool. None needs tuning; `None` leaves the choice to the pool.
 #[derive(Clone, Debug, Default)]
 pub struct ArenaParams {
@@ -19,9 +15,9 @@ pub struct ArenaParams {
     pub virtual_memory: Option<bool>,
     /// Whether blocks must be fit to share with other processes, which rules out virtual memory.
     pub exportable: bool,
-    /// The size of a chunk of virtual memory, a power of two. By default 16 MiB, or less under a small limit.
+    /// The size of a chunk of virtual memory, a power of two. By default 32 MiB, or less under a small limit.
     pub chunk_size: Option<u64>,
-    /// The least that the pool asks of the provider. By default from 2 to 32 MiB, as the pool grows.
+    /// The least that the pool asks of the provider. By default from 2 to 64 MiB, as the pool grows.
     pub region_size: Option<u64>,
     /// The smallest block and the default alignment, a power of two. By default the provider's smallest
     /// independent block.
@@ -34,8 +30,8 @@ pub struct ArenaParams {
 }
 
 impl ArenaParams {
-    /// Checks the settings, and fills in those that depend on the provider and the pool's `limit`.
-    pub(super) fn resolve(&mut self, provider: &ProviderHandle, limit: Option<u64>) -> Result<()> {
+    /// Checks the settings, and fills in those that depend on the provider.
+    pub(super) fn resolve(&mut self, provider: &ProviderHandle) -> Result<()> {
         let (info, granularity) = (provider.info(), provider.virtual_granularity());
         power_of_two(
             "min_block",
@@ -54,20 +50,9 @@ impl ArenaParams {
                 "virtual memory can't be exported, or keep blocks in separate allocations";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let granularity =
-            granularity.ok_or_else(|| Error::unsupported("virtual memory", &info.driver))?;
-        let reach = [limit, provider.limit()]
-            .into_iter()
-            .flatten()
-            .fold(info.total_memory, u64::min);
-        let fitting = 1 << (reach / FEWEST_CHUNKS).clamp(1, LARGEST_CHUNK).ilog2();
-        self.chunk_size = Some(
-            self.chunk_size
-                .unwrap_or(fitting)
-                .max(granularity)
-                .max(crate::heap::GRANULE),
-        );
-        Ok(())
+        granularity
+            .map(drop)
+            .ok_or_else(|| Error::unsupported("virtual memory", &info.driver))
     }
 }
 
@@ -75,8 +60,8 @@ pub(crate) static PARAMS: LazyLock<Table<ArenaParams>> = LazyLock::new(|| {
     Table::<ArenaParams>::new()
         .param("params.virtual_memory", Optional(Bool), "Whether large blocks lie in one reserved range, backed chunk by chunk. By default on CUDA.", |p| p.virtual_memory, |p, v| p.virtual_memory = v)
         .param("params.exportable", Bool, "Whether blocks must be fit for IPC, which rules out virtual memory.", |p| p.exportable, |p, v| p.exportable = v)
-        .param("params.chunk_size", Optional(Size), "Size of a chunk of virtual memory. By default 16 MiB, or less under a small limit.", |p| p.chunk_size, |p, v| p.chunk_size = v)
-        .param("params.region_size", Optional(Size), "The least that the pool asks of the provider. By default from 2 to 32 MiB, as it grows.", |p| p.region_size, |p, v| p.region_size = v)
+        .param("params.chunk_size", Optional(Size), "Size of a chunk of virtual memory. By default 32 MiB, or less under a small limit.", |p| p.chunk_size, |p, v| p.chunk_size = v)
+        .param("params.region_size", Optional(Size), "The least that the pool asks of the provider. By default from 2 to 64 MiB, as it grows.", |p| p.region_size, |p, v| p.region_size = v)
         .param("params.min_block", Optional(Size), "Smallest block and default alignment. By default the provider's smallest independent block.", |p| p.min_block, |p, v| p.min_block = v)
         .param("params.whole_allocations", Optional(Bool), "Whether each block has a driver allocation to itself. By default, where the driver migrates allocations whole.", |p| p.whole_allocations, |p, v| p.whole_allocations = v)
         .param("params.keep_regions", Bool, "Whether idle regions stay when the pool has to grow.", |p| p.keep_regions, |p, v| p.keep_regions = v)

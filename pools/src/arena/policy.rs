@@ -1,5 +1,5 @@
-//! When a heap gives up idle memory rather than grow. Both cost driver calls, so both are rationed: a
-//! pool in steady state ends up calling no driver.
+//! When a heap gives up idle memory rather than grow. That costs driver calls, so it is rationed by the
+//! calls already spent: a pool in steady state ends up calling no driver.
 
 #![forbid(unsafe_code)]
 
@@ -7,18 +7,15 @@ use crate::heap::Heap;
 
 const MIB: u64 = 1 << 20;
 
-pub fn tune(name: &str, default: u64) -> u64 {
-    std::env::var(name)
-        .ok()
-        .and_then(|v| v.parse().ok())
-        .unwrap_or(default)
-}
-pub static T: std::sync::LazyLock<[u64; 16]> = std::sync::LazyLock::new(|| {
-    let d = [
-        64, 10, 256, 2, 1024, 32, 102, 103, 108, 1000, 768, 32, 8, 0, 8, 0,
-    ];
-    std::array::from_fn(|i| tune(&format!("T{i}"), d[i]))
-});
+/// How many driver calls may be spent on keeping large idle regions whole. Each 1% rise in the live peak
+/// earns some back.
+const TOKENS: u64 = 256;
+const TOKENS_PER_PERCENT: u64 = 10;
+
+/// Idle chunks move before the heap outgrows its live peak by this many thousandths, plus ten for the
+/// cube of the moves so far, counted in `MOVES_PER_STEP`.
+const MOVE_SLACK: u64 = 30;
+const MOVES_PER_STEP: u64 = 256;
 
 pub(super) struct Policy {
     /// Bytes that this heap holds.
@@ -28,7 +25,6 @@ pub(super) struct Policy {
     rewarded_peak: u64,
     tokens: u64,
     moves: u64,
-    frees_paid: u64,
 }
 
 impl Default for Policy {
@@ -37,9 +33,8 @@ impl Default for Policy {
             held: 0,
             held_peak: 0,
             rewarded_peak: 0,
-            tokens: T[0],
-            moves: T[10],
-            frees_paid: 0,
+            tokens: TOKENS,
+            moves: 0,
         }
     }
 }
@@ -56,37 +51,38 @@ impl Policy {
         *self = Self {
             held: self.held,
             held_peak: self.held,
-            frees_paid: heap.frees,
             ..Self::default()
         };
     }
 
     /// The least to ask of the provider, so that small requests share regions.
     pub fn region_size(&self) -> u64 {
-        (self.held / 8).clamp(2 * MIB, T[11] * MIB)
+        (self.held / 8).clamp(2 * MIB, 64 * MIB)
     }
 
     /// Whether a block of `size` may pin a wholly idle region.
     #[inline(always)]
     pub fn may_split(&self, region: u64, size: u64) -> bool {
-        let huge = region >= T[4] * MIB && size < region / T[5];
-        let large = region > T[2] * MIB && size < region / T[3];
+        let huge = region >= 1024 * MIB && size < region / 32;
+        let large = region > 256 * MIB && size < region / 2;
         !(huge || (large && self.tokens > 0))
     }
 
-    /// Whether to release idle regions before taking `region` bytes for a block of `size`.
+    /// Whether to release idle regions before taking `region` bytes for a block of `size`: only if the
+    /// heap would pass both its old peak and the live peak by 2%.
     pub fn releases_before(&mut self, heap: &Heap, region: u64, size: u64) -> bool {
         let peak = heap.used_peak.max(heap.used + size);
-        let percents = (peak - self.rewarded_peak.min(peak)) / (self.rewarded_peak / 100).max(1);
+        let percents = peak.saturating_sub(self.rewarded_peak) / (self.rewarded_peak / 100).max(1);
         if percents > 0 {
             self.rewarded_peak = peak;
         }
+        let earned = percents.saturating_mul(TOKENS_PER_PERCENT);
         self.tokens = self
             .tokens
-            .saturating_add(percents.saturating_mul(T[1]))
-            .min(T[0])
+            .saturating_add(earned)
+            .min(TOKENS)
             .saturating_sub(1);
-        self.held + region > self.held_peak.max(peak / 100 * T[6])
+        self.held + region > self.held_peak.max(peak + peak / 50)
     }
 
     pub fn released(&mut self, regions: u64) {
@@ -94,19 +90,18 @@ impl Policy {
     }
 
     /// How many of the `missing` chunks of a new block to move from idle places, and not take new.
-    pub fn chunks_to_move(&mut self, heap: &Heap, missing: u64, chunk: u64) -> u64 {
-        let earned = (heap.frees - self.frees_paid) * 2 / T[9];
-        self.frees_paid += earned * T[9] / 2;
-        self.moves = (self.moves + earned).min(T[10]);
-        let beyond = |percent: u64| {
-            (self.held + missing * chunk)
-                .saturating_sub(self.held_peak.max(heap.used_peak / 100 * percent))
-                .div_ceil(chunk)
-        };
-        beyond(T[7]).min(self.moves).max(beyond(T[8])).min(missing)
+    pub fn chunks_to_move(&self, heap: &Heap, missing: u64, chunk: u64) -> u64 {
+        let slack = MOVE_SLACK + self.moves.saturating_pow(3) / (MOVES_PER_STEP.pow(3) / 10);
+        let allowed = heap
+            .used_peak
+            .saturating_add((heap.used_peak / 1000).saturating_mul(slack));
+        (self.held + missing * chunk)
+            .saturating_sub(self.held_peak.max(allowed))
+            .div_ceil(chunk)
+            .min(missing)
     }
 
     pub fn moved(&mut self, chunks: u64) {
-        self.moves = self.moves.saturating_sub(chunks);
+        self.moves += chunks;
     }
 }

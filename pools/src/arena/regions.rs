@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{FreePolicy, Result};
 
-use super::policy::T;
 use super::store::{Contents, Request, Store};
 use crate::backing::{RegionSpan, Vouched};
 use crate::heap::{Area, Id, Mark};
@@ -107,12 +106,7 @@ impl Store {
             && !(would_wait || self.params.keep_regions || self.backing.is_frozen())
         {
             let waits = request.ordered && provider.free_policy() == FreePolicy::Blocking;
-            let mut over = policy.held + size - if T[13] == 1 { policy.held } else { 0 };
-            idle = contents.detach(|area| {
-                let go = !(area.reserved || waits && area.unvouched) && over > 0;
-                over = over.saturating_sub(area.size);
-                go
-            });
+            idle = contents.detach(|area| !(area.reserved || waits && area.unvouched));
             contents.policy.released(idle.len() as u64);
         }
         drop(contents);
@@ -185,9 +179,21 @@ impl Store {
             excess = excess.saturating_sub(size);
             wanted
         };
-        let idle = self.contents.visit().detach(|area| wanted(area.size));
-        let released = self.release(idle);
-        released.and(self.unmap_idle(|size, _| wanted(size)))
+        self.shrink(|| {
+            let idle = self.contents.visit().detach(|area| wanted(area.size));
+            self.release(idle)
+                .and(self.unmap_idle(|size, _| wanted(size)))
+        })
+    }
+
+    fn shrink(&self, release: impl FnOnce() -> Result<()>) -> Result<()> {
+        let before = self.contents.visit().policy.held;
+        let outcome = release();
+        let Contents { heap, policy, .. } = &mut *self.contents.visit();
+        if policy.held < before {
+            policy.start_afresh(heap);
+        }
+        outcome
     }
 
     pub(super) fn decay(&self, sweep: &Sweep) {
@@ -200,27 +206,23 @@ impl Store {
             goes
         };
         let frees_wait = sweep.ordered && provider.info().free_synchronizes;
-        let mut contents = self.contents.visit();
-        let idle = contents.detach(|area| {
-            goes(
-                area.idleness.has_expired(sweep) && !frees_wait,
-                area.size,
-                area.unvouched,
-            )
-        });
-        if !idle.is_empty() {
-            let Contents { heap, policy, .. } = &mut *contents;
-            policy.start_afresh(heap);
-        }
-        drop(contents);
         // Failures have been counted, and the memory stays for the next sweep.
-        let _ = self.release(idle);
-        let _ = self
-            .unmap_idle(|size, slot| goes(slot.idleness.has_expired(sweep), size, slot.unvouched));
+        let _ = self.shrink(|| {
+            let idle = self.contents.visit().detach(|area| {
+                goes(
+                    area.idleness.has_expired(sweep) && !frees_wait,
+                    area.size,
+                    area.unvouched,
+                )
+            });
+            self.release(idle).and(self.unmap_idle(|size, slot| {
+                goes(slot.idleness.has_expired(sweep), size, slot.unvouched)
+            }))
+        });
     }
 
     pub(super) fn idle_bytes(&self) -> u64 {
-        let contents = self.contents.visit();
+        let mut contents = self.contents.visit();
         let plain: u64 = contents
             .idle_areas()
             .iter()
@@ -229,6 +231,6 @@ impl Store {
         let chunks = contents
             .reservation
             .map_or(0, |area| contents.heap.idle_slots(area).len() as u64);
-        plain + chunks * self.params.chunk_size.unwrap_or(0)
+        plain + chunks * contents.chunks().map_or(0, |(range, _)| range.chunk)
     }
 }

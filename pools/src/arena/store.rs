@@ -1,10 +1,10 @@
 //! An extent heap behind a lock: handing out and taking back what it already holds.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use usmpool_providers::{Address, Result};
+use usmpool_providers::{Address, Chunk, Result};
 
 use super::policy::Policy;
 use crate::backing::RegionSpan;
@@ -50,6 +50,8 @@ pub(super) struct Contents {
     pub regions: Vec<Option<RegionSpan>>,
     /// The area that is a reserved range.
     pub reservation: Option<u32>,
+    /// Unmapped chunks that the provider would not take back.
+    pub strays: Vec<Chunk>,
 }
 
 pub(crate) struct Store {
@@ -64,6 +66,8 @@ pub(crate) struct Store {
     pub(super) whole: bool,
     /// Whether growth maps chunks. It ends if virtual memory fails.
     pub(super) maps: AtomicBool,
+    /// The thread that is mapping chunks, or zero.
+    pub(super) mapper: AtomicUsize,
 }
 
 impl Store {
@@ -78,6 +82,7 @@ impl Store {
             unit,
             whole,
             maps,
+            mapper: 0.into(),
         }
     }
 
@@ -265,6 +270,15 @@ impl Store {
             }
             heap.free(id, mark, true);
         })
+    }
+
+    /// Makes a live block `size` long where it is, and returns its old size.
+    pub(super) fn resize(&self, address: Address, size: u64) -> Option<u64> {
+        let mut resized = false;
+        let old_size = self.with_block(address, LIVE, |heap, id| {
+            resized = !self.whole && heap.resize(id, size)
+        });
+        old_size.filter(|_| resized)
     }
 
     pub(super) fn change(&self, address: Address, from: u8, to: u8) -> Option<u64> {

@@ -15,8 +15,7 @@ pub(crate) struct Slot {
     pub busy: bool,
     /// Whether a block was freed here with no event to vouch for it.
     pub unvouched: bool,
-    /// The heap's count of frees at the last free here.
-    pub last_free: u64,
+
     pub idleness: Idleness,
     /// The sequence number of the last stream-ordered free here. An extent's own is that of its newest
     /// part, which would keep its older chunks pending for longer than they are.
@@ -124,17 +123,9 @@ impl Chunks {
     }
 
     #[inline(always)]
-    pub(super) fn note_free(
-        &mut self,
-        offset: u64,
-        size: u64,
-        frees: u64,
-        sequence: u64,
-        vouched: bool,
-    ) {
+    pub(super) fn note_free(&mut self, offset: u64, size: u64, sequence: u64, vouched: bool) {
         let touched = self.touched(offset, size);
         for slot in &mut self.slots[touched] {
-            slot.last_free = frees;
             slot.idleness = Idleness::USED;
             slot.sequence = slot.sequence.max(sequence);
             slot.unvouched |= !vouched;

@@ -112,8 +112,7 @@ pub(crate) struct Heap {
     pub used_peak: u64,
     /// How many areas hold no block.
     pub empty_areas: u32,
-    /// Counts frees.
-    pub frees: u64,
+
     largest_block: u64,
 }
 
@@ -333,11 +332,44 @@ impl Heap {
         area.unvouched |= !vouched;
         self.empty_areas += u32::from(area.used == 0);
         self.used -= block.size;
-        self.frees += 1;
+
         if let Some(chunks) = &mut area.chunks {
-            chunks.note_free(offset, block.size, self.frees, mark.sequence, vouched);
+            chunks.note_free(offset, block.size, mark.sequence, vouched);
         }
         self.coalesce(id);
+    }
+
+    /// Shortens a block, or lengthens it into a clean neighbour, if that can be done.
+    pub fn resize(&mut self, id: Id, size: u64) -> bool {
+        let block = *self.extent(id);
+        let (next, area) = (self.extent(block.after), &self.areas[block.area as usize]);
+        if size > block.size {
+            let backed = area
+                .chunks
+                .as_ref()
+                .is_none_or(|chunks| chunks.covers(block.start - area.base, size));
+            if !(backed
+                && next.state == FREE
+                && next.label == CLEAN
+                && size - block.size <= next.size)
+            {
+                return false;
+            }
+            self.unbin(block.after);
+            self.join(id);
+        }
+        if self.extent(id).size > size {
+            let rest = self.split(id, size);
+            self.extents[rest as usize].state = FREE;
+            self.extents[rest as usize].set_mark(Mark::CLEAN);
+            self.coalesce(rest);
+        }
+        let area = &mut self.areas[block.area as usize];
+        area.used = area.used - block.size + size;
+        self.used = self.used - block.size + size;
+        self.used_peak = self.used_peak.max(self.used);
+        self.largest_block = self.largest_block.max(size);
+        true
     }
 
     /// Merges a free extent that is in no bin with its neighbours, and bins the result.

@@ -62,7 +62,7 @@ impl Thread {
     }
 
     /// Differs between live threads.
-    pub(super) fn id() -> usize {
+    pub fn id() -> usize {
         THREAD.with(|thread| std::ptr::from_ref(thread).addr())
     }
 

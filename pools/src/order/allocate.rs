@@ -102,6 +102,7 @@ impl Front {
     /// Allocates a block that work given to `stream` from now on may use.
     #[inline]
     pub fn allocate_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
+        let block_size = self.pool.block_size(size, align);
         let (mut book, label) = self.open_book(stream)?;
         let immediate = book.timeline(label).immediate;
         let own = if immediate { label } else { CLEAN };
@@ -119,6 +120,12 @@ impl Front {
             drop(book);
             self.backing.note_allocated(block.size);
             return Ok(block.address);
+        }
+        if immediate
+            && let Some(address) = book.timeline(label).stash.take_newest(block_size, align)
+        {
+            drop(book);
+            return self.pool.unpark(address).map(|()| address);
         }
         book.timeline(label).pins += 1;
         drop(book);
@@ -161,9 +168,6 @@ impl Front {
     }
 
     fn allocate_in_order(&self, order: Order<'_>) -> Result<Ordered> {
-        if let Some(address) = self.take_own(order) {
-            return Ok((address, Vec::new()));
-        }
         self.poll_limbo(true);
         if let Some(address) = self.find(order, true) {
             return Ok((address, Vec::new()));
@@ -194,21 +198,6 @@ impl Front {
         order.size <= GRANULE && self.pool.thread_cache_serves(order.size, order.align)
     }
 
-    #[inline]
-    fn take_own(&self, order: Order<'_>) -> Option<Address> {
-        if order.own == CLEAN {
-            return None;
-        }
-        let size = self.pool.block_size(order.size, order.align);
-        let address = self
-            .book
-            .lock()
-            .timeline(order.own)
-            .stash
-            .take_newest(size, order.align.max(1))?;
-        self.pool.unpark(address).ok().map(|()| address)
-    }
-
     /// Allocates from what the pool holds and nobody has to wait for, asking the driver how far it is.
     fn find(&self, order: Order<'_>, ordered: bool) -> Option<Address> {
         if self.is_cheap(order) {
@@ -217,7 +206,7 @@ impl Front {
         let Some((heap, request)) = self.heap_request(order.size, order.align, order.own) else {
             self.refresh(order.stream);
             let size = self.pool.block_size(order.size, order.align);
-            let finished = self.book.lock().take_finished(size, order.align.max(1));
+            let finished = self.book.lock().take_finished(size, order.align);
             self.collect(ordered);
             return finished.filter(|&address| self.pool.unpark(address).is_ok());
         };
@@ -279,7 +268,7 @@ impl Front {
         let block = self
             .book
             .lock()
-            .take_pending(size, most, order.align.max(1), enough)?;
+            .take_pending(size, most, order.align, enough)?;
         self.pool.unpark(block.address).ok()?;
         self.order_after(order, block.address, block.waits)
     }

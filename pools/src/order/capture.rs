@@ -94,10 +94,7 @@ impl Front {
         label: Label,
     ) -> Result<Address> {
         let block_size = self.pool.block_size(size, align);
-        let spare = self
-            .book
-            .lock()
-            .take_spare(id, label, block_size, align.max(1));
+        let spare = self.book.lock().take_spare(id, label, block_size, align);
         let address = match spare {
             Some(block) => self.pool.unpark(block.address).map(|()| block.address)?,
             None => self.attempt(size, align, Need::Usual).or_else(|error| {

@@ -7,7 +7,7 @@ use super::timeline::Stashed;
 use crate::detours::{CAPTURING, ORDERED, WATCHED};
 use crate::front::Front;
 use crate::heap::{CLEAN, Label};
-use crate::map::LIVE;
+use crate::map::{LIVE, SLABS};
 use crate::pool::not_a_block;
 
 /// While the heap grows, an event follows this many frees.
@@ -29,6 +29,7 @@ impl Front {
         let marked = self
             .heap
             .as_ref()
+            .filter(|_| SLABS.likely(address).is_none())
             .and_then(|heap| heap.free_marked(address, LIVE, book.next_mark(label)));
         if let Some(size) = marked {
             book.mark(label);

@@ -11,7 +11,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{Address, Result};
 
-use crate::classes::Classes;
 use crate::map::{FREE, LIVE, SLABS, Slab, Span};
 use crate::owner::Identity;
 use crate::pool::ensure;
@@ -47,13 +46,32 @@ pub(super) struct Posted {
     pub size: u32,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Class {
+    pub size: u64,
+    reciprocal: u64,
+}
+
+impl Class {
+    pub fn new(size: u64) -> Self {
+        Self {
+            size,
+            reciprocal: (1u64 << 32).div_ceil(size),
+        }
+    }
+
+    /// `offset / size`, if a block starts at `offset`.
+    #[inline(always)]
+    pub fn index(self, offset: u64) -> u64 {
+        offset.wrapping_mul(self.reciprocal) >> 32
+    }
+}
+
 #[repr(C, align(128))]
 pub(super) struct Shelf {
     /// Its capacity is the shelf's: zero until the class is first used, and then never grown.
     pub ready: Vec<FreeBlock>,
-    pub size: u64,
-    /// `offset * reciprocal >> 32` is `offset / size` at every block's start.
-    pub reciprocal: u64,
+    pub class: Class,
     pub allocations: u64,
     /// The slots of the slabs that have vacancies.
     partial: Vec<u32>,
@@ -87,11 +105,10 @@ pub(crate) struct Cache {
 
 impl Cache {
     #[cold]
-    pub(super) fn furnish(&mut self, classes: Classes, count: usize) {
-        let shelf = |size: u64| Shelf {
+    pub(super) fn furnish(&mut self, classes: &[Class]) {
+        let shelf = |&class| Shelf {
             ready: Vec::new(),
-            size,
-            reciprocal: (1u64 << 32).div_ceil(size),
+            class,
             allocations: 0,
             partial: Vec::new(),
             slabs: 0,
@@ -99,7 +116,7 @@ impl Cache {
             allocations_at_sweep: 0,
             idleness: Idleness::USED,
         };
-        self.shelves = (0..count).map(|class| shelf(classes.size(class))).collect();
+        self.shelves = classes.iter().map(shelf).collect();
     }
 
     /// Makes `range` a slab of this lane.
@@ -111,7 +128,7 @@ impl Cache {
         owner: &'static Identity,
     ) -> Result<()> {
         let shelf = &mut self.shelves[class];
-        let blocks = (range.size / shelf.size) as usize;
+        let blocks = (range.size / shelf.class.size) as usize;
         let slot = self.stocks.len() as u32;
         let span = SLABS.insert(range, owner, blocks.max(64), |slab| {
             slab.class.store(class as u16, Relaxed);
@@ -130,7 +147,7 @@ impl Cache {
         });
         shelf
             .ready
-            .reserve_exact(shelf_capacity(shelf.size) - shelf.ready.len());
+            .reserve_exact(shelf_capacity(shelf.class.size) - shelf.ready.len());
         shelf.partial.push(slot);
         shelf.slabs += 1;
         shelf.slabs_peak = shelf.slabs_peak.max(shelf.slabs);
@@ -152,7 +169,7 @@ impl Cache {
                     *word &= *word - 1;
                     stock.vacancies -= 1;
                     shelf.ready.push(FreeBlock {
-                        address: base.offset(index as u64 * shelf.size),
+                        address: base.offset(index as u64 * shelf.class.size),
                         state: &states[index],
                     });
                 }
@@ -189,14 +206,14 @@ impl Cache {
     fn vacate(&mut self, class: usize, span: SlabSpan, address: Address) {
         let (shelf, slot) = (&mut self.shelves[class], span.detail.slot.load(Relaxed));
         let stock = &mut self.stocks[slot as usize];
-        let index = (((address.get() - span.base()) * shelf.reciprocal) >> 32) as usize;
+        let index = shelf.class.index(address.get() - span.base()) as usize;
         stock.vacant[index / 64] |= 1 << (index % 64);
         stock.vacancies += 1;
         if stock.vacancies == 1 {
             stock.position = shelf.partial.len() as u32;
             shelf.partial.push(slot);
         }
-        if u64::from(stock.vacancies + 1) * shelf.size > span.size() {
+        if u64::from(stock.vacancies + 1) * shelf.class.size > span.size() {
             self.retire(class, slot);
         }
     }
@@ -242,7 +259,7 @@ impl Cache {
     pub(super) fn shelved_bytes(&self) -> u64 {
         self.shelves
             .iter()
-            .map(|shelf| shelf.ready.len() as u64 * shelf.size)
+            .map(|shelf| shelf.ready.len() as u64 * shelf.class.size)
             .sum()
     }
 
@@ -319,7 +336,7 @@ impl Cache {
                 listed == (stock.vacancies != 0),
                 "a slab is listed while it has vacancies",
             )?;
-            let blocks = (stock.span.size() / shelf.size) as usize;
+            let blocks = (stock.span.size() / shelf.class.size) as usize;
             let free = slab.states[..blocks]
                 .iter()
                 .filter(|state| state.load(Relaxed) == FREE)

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use usmpool_providers::{Address, Result};
 
 use super::SlabSource;
-use super::cache::{Cache, FreeBlock, Posted, Shelf, SlabSpan, shelf_capacity};
+use super::cache::{Cache, Class, FreeBlock, Posted, SlabSpan, shelf_capacity};
 use super::mail::{MAIL_BYTES, announce};
 use crate::classes::{Classes, padded};
 use crate::lanes::{Lane, lane_count};
@@ -22,18 +22,18 @@ pub(crate) struct Engine<S> {
     classes: Classes,
     /// The size of the largest class, or zero if there is none.
     largest: u64,
-    count: usize,
+    table: Box<[Class]>,
     max_align: u64,
     pub source: S,
 }
 
 /// The block that starts at `address`, if one does.
 #[inline(always)]
-fn block_starting(span: SlabSpan, shelf: &Shelf, address: Address) -> Option<FreeBlock> {
+fn block_starting(span: SlabSpan, class: Class, address: Address) -> Option<FreeBlock> {
     let offset = address.get().wrapping_sub(span.base());
-    let index = offset.wrapping_mul(shelf.reciprocal) >> 32;
+    let index = class.index(offset);
     let state = span.detail.states.get(index as usize)?;
-    (index * shelf.size == offset).then_some(FreeBlock { address, state })
+    (index * class.size == offset).then_some(FreeBlock { address, state })
 }
 
 impl<S: SlabSource> Engine<S> {
@@ -51,7 +51,9 @@ impl<S: SlabSource> Engine<S> {
             backing,
             classes,
             largest,
-            count,
+            table: (0..count)
+                .map(|class| Class::new(classes.size(class)))
+                .collect(),
             max_align: max_align.min(largest),
             source,
         }
@@ -84,7 +86,9 @@ impl<S: SlabSource> Engine<S> {
         };
         block.state.store(LIVE, Relaxed);
         shelf.allocations += 1;
-        let ticks = lane.ledger.add(&self.backing.lanes.totals, shelf.size);
+        let ticks = lane
+            .ledger
+            .add(&self.backing.lanes.totals, shelf.class.size);
         drop(cache);
         if ticks {
             self.backing.tick();
@@ -147,7 +151,7 @@ impl<S: SlabSource> Engine<S> {
 
     /// Allocates from any lane's slabs, of this class or a larger one, and takes no new slab.
     pub fn allocate_anywhere(&self, class: usize, align: u64) -> Option<Address> {
-        let fitting = (class..self.count)
+        let fitting = (class..self.table.len())
             .filter(|&class| self.classes.size(class).is_multiple_of(align.max(1)));
         let mut places =
             fitting.flat_map(|class| self.backing.lanes.iter().map(move |lane| (class, lane)));
@@ -158,14 +162,14 @@ impl<S: SlabSource> Engine<S> {
     fn enter_furnished(&self) -> (&Lane, Guard<'_, Cache>) {
         let (lane, mut cache) = self.backing.lanes.enter();
         if cache.shelves.is_empty() {
-            cache.furnish(self.classes, self.count);
+            cache.furnish(&self.table);
         }
         (lane, cache)
     }
 
-    /// Frees a live block of the caller's own lane, if it can be done at once.
+    /// [`Self::change`] for a block of the caller's own lane, if it can be done at once.
     #[inline(always)]
-    pub fn free_quickly(&self, address: Address) -> Option<()> {
+    pub fn change_quickly(&self, address: Address, from: u8, to: u8) -> Option<u64> {
         let span = SLABS.likely(address)?;
         let (lane, mut cache) = self.backing.lanes.enter_biased()?;
         if span.detail.home.load(Relaxed) != lane.home {
@@ -175,13 +179,33 @@ impl<S: SlabSource> Engine<S> {
         let shelf = cache
             .shelves
             .get_mut(usize::from(span.detail.class.load(Relaxed)))?;
-        let block = block_starting(span, shelf, address)?;
-        if shelf.ready.len() == shelf.ready.capacity() || !change_own(block, shared, LIVE, FREE) {
+        let (block, size) = (
+            block_starting(span, shelf.class, address)?,
+            shelf.class.size,
+        );
+        if (to == FREE && shelf.ready.len() == shelf.ready.capacity())
+            || !change_own(block, shared, from, to)
+        {
             return None;
         }
-        shelf.ready.push(block);
-        lane.ledger.subtract(&self.backing.lanes.totals, shelf.size);
-        Some(())
+        if to == FREE {
+            shelf.ready.push(block);
+        }
+        let ticks = self.count_change(lane, size, from, to);
+        drop(cache);
+        if ticks {
+            self.backing.tick();
+        }
+        Some(size)
+    }
+
+    /// Says whether it is time to look at the clock.
+    #[inline(always)]
+    fn count_change(&self, lane: &Lane, size: u64, from: u8, to: u8) -> bool {
+        if from == LIVE {
+            lane.ledger.subtract(&self.backing.lanes.totals, size);
+        }
+        to == LIVE && lane.ledger.add(&self.backing.lanes.totals, size)
     }
 
     /// Moves a block of one of this pool's slabs between states, and returns its size.
@@ -204,7 +228,7 @@ impl<S: SlabSource> Engine<S> {
             home == lane.home,
         );
         let changed = cache.shelves.get(class).and_then(|shelf| {
-            let block = block_starting(span, shelf, address)?;
+            let block = block_starting(span, shelf.class, address)?;
             let changed = match own {
                 true => {
                     span.detail.home.load(Relaxed) == home
@@ -213,14 +237,10 @@ impl<S: SlabSource> Engine<S> {
                 }
                 false => span.change(serial, block.state, from, to),
             };
-            changed.then_some((block, shelf.size))
+            changed.then_some((block, shelf.class.size))
         });
         let (block, size) = changed.ok_or_else(|| not_a_block(address))?;
-        let totals = &self.backing.lanes.totals;
-        let ticks = to == LIVE && lane.ledger.add(totals, size);
-        if from == LIVE {
-            lane.ledger.subtract(totals, size);
-        }
+        let ticks = self.count_change(lane, size, from, to);
         match (to, own) {
             (FREE, true) => {
                 cache.shelve(class, block, self.backing.identity);
@@ -252,10 +272,20 @@ impl<S: SlabSource> Engine<S> {
         Ok(size)
     }
 
+    #[inline(always)]
+    pub fn live_size(&self, span: SlabSpan, address: Address) -> Option<u64> {
+        let class = *self
+            .table
+            .get(usize::from(span.detail.class.load(Relaxed)))?;
+        (block_starting(span, class, address)?.state.load(Relaxed) == LIVE).then_some(class.size)
+    }
+
     #[inline]
     pub fn block_at(&self, span: SlabSpan, address: Address) -> Option<Range> {
-        let class = usize::from(span.detail.class.load(Relaxed)).min(self.count.checked_sub(1)?);
-        let size = self.classes.size(class);
+        let size = self
+            .table
+            .get(usize::from(span.detail.class.load(Relaxed)))?
+            .size;
         let offset = u32::try_from(address.get().wrapping_sub(span.base())).ok()?;
         let index = offset / size as u32;
         let live = span.detail.states.get(index as usize)?.load(Relaxed) == LIVE;
@@ -317,14 +347,14 @@ impl<S: SlabSource> Engine<S> {
     }
 
     pub fn cache_bound(&self) -> u64 {
-        let sizes = (0..self.count).map(|class| self.classes.size(class));
+        let sizes = (0..self.table.len()).map(|class| self.classes.size(class));
         let shelves: u64 = sizes.map(|size| shelf_capacity(size) as u64 * size).sum();
         lane_count() as u64 * (shelves + MAIL_BYTES + 2 * self.largest)
     }
 
     /// Adds the small classes to the source's statistics.
     pub fn count(&self, buckets: &mut Vec<BucketStats>) {
-        buckets.extend((buckets.len()..self.count).map(|class| BucketStats {
+        buckets.extend((buckets.len()..self.table.len()).map(|class| BucketStats {
             size: self.classes.size(class),
             ..Default::default()
         }));

@@ -53,8 +53,8 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
 
     #[inline]
     unsafe fn free(&self, address: Address) -> Result<()> {
-        match self.free_quickly(address) {
-            Some(()) => Ok(()),
+        match self.change_quickly(address, LIVE, FREE) {
+            Some(_) => Ok(()),
             // SAFETY: the caller's promise.
             None => unsafe { self.free_slowly(address) },
         }
@@ -65,6 +65,17 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
             Some(slab) => Engine::block_at(self, slab, address),
             None => self.source.block_at(address),
         }
+    }
+
+    fn usable_size(&self, address: Address) -> Option<u64> {
+        match self.slab_at(address) {
+            Some(slab) => self.live_size(slab, address),
+            None => self.source.usable_size(address),
+        }
+    }
+
+    fn resize(&self, address: Address, size: u64) -> bool {
+        self.class_for(size, 0).is_none() && self.source.resize(address, size)
     }
 
     fn trim(&self, keep: u64) -> Result<()> {
@@ -96,6 +107,9 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
     }
 
     fn park(&self, address: Address) -> Result<u64> {
+        if let Some(size) = self.change_quickly(address, LIVE, PARKED) {
+            return Ok(size);
+        }
         match self.slab_at(address) {
             Some(slab) => self.change(slab, address, LIVE, PARKED),
             None => self.source.park(address),
@@ -103,6 +117,9 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
     }
 
     fn unpark(&self, address: Address) -> Result<()> {
+        if self.change_quickly(address, PARKED, LIVE).is_some() {
+            return Ok(());
+        }
         match self.slab_at(address) {
             Some(slab) => self.change(slab, address, PARKED, LIVE).map(drop),
             None => self.source.unpark(address),
