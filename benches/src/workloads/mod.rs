@@ -2,6 +2,7 @@
 
 mod devices;
 mod features;
+mod pool_set;
 pub mod script;
 pub mod small;
 
@@ -36,6 +37,9 @@ pub fn cases(options: &'static Options) -> Result<Vec<Case>> {
         );
         small::threads(&mut rust);
         devices::driver(&mut rust, provider);
+        if let Some(level_zero) = provider.backend() {
+            pool_set::beside_the_driver(&mut rust, level_zero);
+        }
         return Ok(rust.all);
     }
     rust.add_common();

@@ -47,23 +47,22 @@ fn a_chunk_moves_within_a_reservation_and_stays_resident_on_peers() {
 #[ignore = "needs a driver"]
 fn an_arena_that_asks_for_it_joins_scattered_free_memory() {
     let gpu = Gpu::open();
-    for wanted in [None, Some(true)] {
-        let params = ArenaParams {
-            virtual_memory: wanted,
-            ..Default::default()
-        };
-        let pool = PoolHandle::builder(&gpu.handle(LevelZeroMemory::Device)).arena(params);
-        if wanted.is_some() && gpu.is_old() {
-            assert_eq!(pool.unwrap_err().kind(), ErrorKind::Unsupported);
-            continue;
-        }
-        let pool = pool.unwrap();
-        pool.set_limit(Some(1024 * MIB));
-        drop(pool.allocate(1024 * MIB).unwrap());
-        let mut blocks: Vec<_> = (0..16).map(|_| pool.allocate(64 * MIB).ok()).collect();
-        blocks.iter_mut().step_by(2).for_each(|block| *block = None);
-        let joined = pool.allocate(512 * MIB);
-        assert!(joined.is_ok() || wanted.is_none(), "{joined:?}");
-        assert_eq!(pool.regions().is_empty(), wanted.is_some());
+    let params = ArenaParams {
+        virtual_memory: Some(true),
+        ..Default::default()
+    };
+    let pool = PoolHandle::builder(&gpu.handle(LevelZeroMemory::Device))
+        .limit(1024 * MIB)
+        .arena(params);
+    if gpu.is_old() {
+        return assert_eq!(pool.unwrap_err().kind(), ErrorKind::Unsupported);
     }
+    let pool = pool.unwrap();
+    drop(pool.allocate(1024 * MIB).unwrap());
+    let mut blocks: Vec<_> = (0..16)
+        .map(|_| Some(pool.allocate(64 * MIB).unwrap()))
+        .collect();
+    blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+    pool.allocate(512 * MIB).unwrap();
+    assert_eq!(pool.stats().fallbacks, 0);
 }
