@@ -126,11 +126,11 @@ static double now_ns(void) {
     return time.tv_sec * 1e9 + time.tv_nsec;
 }
 
-// Prints the nanoseconds of an allocate-and-free pair: the best of five rounds.
+// Prints the nanoseconds of an allocate-and-free pair: the best of many short rounds.
 static void time_pair(enum kind kind, size_t size) {
-    enum { PAIRS = 2000 };
+    enum { PAIRS = 50 };
     double best = 0;
-    for (int round = 0; round < 5; round++) {
+    for (int round = 0; round < 200; round++) {
         double start = now_ns();
         for (int i = 0; i < PAIRS; i++) {
             void *block;
