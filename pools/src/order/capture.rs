@@ -151,9 +151,11 @@ impl Capture {
         Ok(())
     }
 
-    /// Closes the capture, after the driver's has ended. It can be opened again for another graph.
+    /// Closes the capture, after the driver's has ended and on the thread that owns its streams. It can be
+    /// opened again for another graph.
     pub fn end(&self) {
-        let mut book = self.pool.front().book.lock();
+        let front = self.pool.front();
+        let mut book = front.book.lock();
         let Some(capture) = book.captures.get_mut(&self.id) else {
             return;
         };
@@ -164,10 +166,19 @@ impl Capture {
         {
             spare.reuse = Reuse::Anyone;
         }
+        let mut last_chance = Vec::new();
         for label in std::mem::take(&mut capture.streams) {
-            book.timeline(label).pins -= 1;
+            let timeline = book.timeline(label);
+            timeline.pins -= 1;
+            if !timeline.records_anywhere {
+                last_chance.push((label, timeline.stream.clone()));
+            }
         }
         self.update(&book);
+        drop(book);
+        for (label, stream) in last_chance {
+            front.record_or_warn(label, stream.as_ref());
+        }
     }
 
     fn update(&self, book: &Book) {

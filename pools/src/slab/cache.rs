@@ -213,7 +213,13 @@ impl Cache {
             stock.position = shelf.partial.len() as u32;
             shelf.partial.push(slot);
         }
-        if u64::from(stock.vacancies + 1) * shelf.class.size > span.size() {
+        self.retire_if_empty(class, slot);
+    }
+
+    #[inline]
+    fn retire_if_empty(&mut self, class: usize, slot: u32) {
+        let stock = &self.stocks[slot as usize];
+        if u64::from(stock.vacancies + 1) * self.shelves[class].class.size > stock.span.size() {
             self.retire(class, slot);
         }
     }
@@ -252,7 +258,16 @@ impl Cache {
             if sweep.is_none_or(|sweep| shelf.idleness.has_expired(sweep)) {
                 let count = shelf.ready.len();
                 self.unshelve(class, count, owner);
+                self.retire_untouched(class);
             }
+        }
+    }
+
+    /// A new slab goes unused if another thread restocked the shelf while it was being fetched.
+    fn retire_untouched(&mut self, class: usize) {
+        for position in (0..self.shelves[class].partial.len()).rev() {
+            let slot = self.shelves[class].partial[position];
+            self.retire_if_empty(class, slot);
         }
     }
 
