@@ -5,6 +5,10 @@ ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 USMPOOL_DRIVERS=$(realpath -m "${USMPOOL_DRIVERS:-$ROOT/target/drivers}")
 export ROOT USMPOOL_DRIVERS
 
+# What scripts/fetch-drivers can unpack.
+# shellcheck disable=SC2034 # used by the scripts that source this
+readonly PACKAGES=(neo-stable neo-rolling pocl intel-cpu umf ur)
+
 # The exit status of a step that could not run, as in Automake and Meson.
 readonly SKIPPED=77
 
@@ -32,13 +36,14 @@ need() {
 }
 
 # run_steps SCRIPT...: runs each one from the repository's root, and ends with a table of results.
+# A step that hangs fails after $USMPOOL_STEP_LIMIT.
 run_steps() {
     local step status started passed=0 failed=0 skipped=0 results=()
     cd "$ROOT" || return
     for step; do
         printf '\n==== %s\n' "${step##*/}"
         status=0 started=$SECONDS
-        "$step" || status=$?
+        timeout --foreground --verbose "${USMPOOL_STEP_LIMIT:-25m}" "$step" || status=$?
         case $status in
         0) status=ok passed=$((passed + 1)) ;;
         "$SKIPPED") status=SKIPPED skipped=$((skipped + 1)) ;;
