@@ -62,7 +62,7 @@ impl Front {
             .flatten()
             .any(|limit| size > limit.max(self.backing.held()));
         for _ in 0..if hopeless { 0 } else { ROUNDS } {
-            let mut progress = false;
+            let (mut progress, failures) = (false, self.backing.failed_frees.load(Relaxed));
             for step in [
                 Step::OwnIdle,
                 Step::SiblingsIdle,
@@ -92,7 +92,8 @@ impl Front {
                     Err(other) => return Err(other),
                 }
             }
-            if !progress {
+            // A free that the driver refused may go through the next time.
+            if !progress && failures == self.backing.failed_frees.load(Relaxed) {
                 break;
             }
         }

@@ -69,8 +69,9 @@ impl Policy {
     }
 
     /// Whether to release idle regions before taking `region` bytes for a block of `size`: only if the
-    /// heap would pass both its old peak and the live peak by 2%.
-    pub fn releases_before(&mut self, heap: &Heap, region: u64, size: u64) -> bool {
+    /// heap would pass both its old peak and the live peak by 2%. Regions that stay `whole` fit fewer requests, so once the tokens are
+    /// spent, it has to be by 100%.
+    pub fn releases_before(&mut self, heap: &Heap, region: u64, size: u64, whole: bool) -> bool {
         let peak = heap.used_peak.max(heap.used + size);
         let percents = peak.saturating_sub(self.rewarded_peak) / (self.rewarded_peak / 100).max(1);
         if percents > 0 {
@@ -82,7 +83,12 @@ impl Policy {
             .saturating_add(earned)
             .min(TOKENS)
             .saturating_sub(1);
-        self.held + region > self.held_peak.max(peak + peak / 50)
+        let slack = if whole && self.tokens == 0 {
+            peak
+        } else {
+            peak / 50
+        };
+        self.held + region > self.held_peak.max(peak + slack)
     }
 
     pub fn released(&mut self, regions: u64) {

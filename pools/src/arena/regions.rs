@@ -102,7 +102,7 @@ impl Store {
         let mut idle = Vec::new();
         let provider = self.backing.provider();
         let would_wait = request.ordered && provider.info().free_synchronizes;
-        if policy.releases_before(heap, size, request.size)
+        if policy.releases_before(heap, size, request.size, self.whole)
             && !(would_wait || self.params.keep_regions || self.backing.is_frozen())
         {
             let waits = request.ordered && provider.free_policy() == FreePolicy::Blocking;
