@@ -16,6 +16,8 @@ pub enum Side {
     Rust,
     /// usmpool through its libumf.so.1.
     DropIn,
+    /// usmpool through its own C library.
+    C,
 }
 
 impl Side {
@@ -29,6 +31,7 @@ impl Side {
             Self::Driver => "driver",
             Self::Rust => "Rust",
             Self::DropIn => "libumf",
+            Self::C => "C",
         }
     }
 }

@@ -49,6 +49,9 @@ pub struct Options {
     /// Our libumf.so.1. The default is built.
     #[arg(long)]
     pub drop_in: Option<PathBuf>,
+    /// Our own C library. The default is built.
+    #[arg(long)]
+    pub c_library: Option<PathBuf>,
     /// Runs the one case that the filter names, for a parent that measures this process.
     #[arg(long, hide = true)]
     pub child: bool,
@@ -78,7 +81,11 @@ impl Options {
 
     /// The flags that name libraries, for a child.
     pub fn library_paths(&self) -> impl Iterator<Item = (&str, &PathBuf)> {
-        let flags = [("--intel", &self.intel), ("--drop-in", &self.drop_in)];
+        let flags = [
+            ("--intel", &self.intel),
+            ("--drop-in", &self.drop_in),
+            ("--c-library", &self.c_library),
+        ];
         flags
             .into_iter()
             .filter_map(|(flag, path)| Some((flag, path.as_ref()?)))

@@ -1,6 +1,8 @@
 //! The calls that workloads make, in one shape for every side. Each is as thin as its interface
 //! allows, and checks its result.
 
+mod c;
+mod foreign;
 mod rust;
 mod umf;
 
@@ -10,6 +12,7 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 
+pub use c::C;
 pub use rust::Rust;
 pub use umf::Umf;
 
@@ -62,9 +65,6 @@ pub trait Library: Copy + Sync + 'static {
 
 /// No workload touches a block, so freeing is safe here.
 pub trait Pool: Sync {
-    type Handle;
-    type Importer;
-
     fn allocate(&self, size: usize) -> Block;
     fn allocate_aligned(&self, size: usize, align: usize) -> Block;
     fn allocate_zeroed(&self, size: usize) -> Block;
@@ -80,7 +80,14 @@ pub trait Pool: Sync {
     /// Reads the bytes in use by a ctl path.
     fn used_bytes(&self) -> u64;
     fn trim(&self);
-    /// The handle is released when dropped.
+}
+
+/// A pool whose blocks can be shared between processes.
+pub trait Sharing: Pool {
+    /// Released when dropped.
+    type Handle;
+    type Importer;
+
     fn export(&self, block: Block) -> Self::Handle;
     fn importer(&self) -> Self::Importer;
     fn open_and_close(&self, importer: &Self::Importer, handle: &Self::Handle);
@@ -102,24 +109,30 @@ pub fn locate(options: &mut Options) -> Result<()> {
         options.intel = Some(path);
     }
     if options.runs(Side::DropIn) && options.drop_in.is_none() {
-        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
-        run(
-            cargo.current_dir(&root).args([
-                "build",
-                "--release",
-                "--quiet",
-                "--package",
-                "usmpool-umf",
-            ]),
-            "--drop-in",
-        )?;
-        let this = fs::canonicalize(env::current_exe()?)?;
-        options.drop_in = this
-            .ancestors()
-            .nth(2)
-            .map(|release| release.join("libumf.so"));
+        options.drop_in = Some(build(&root, "libumf.so", "--drop-in")?);
+    }
+    if options.runs(Side::C) && !options.check && options.c_library.is_none() {
+        options.c_library = Some(build(&root, "libusmpool_c.so", "--c-library")?);
     }
     Ok(())
+}
+
+/// Builds both C libraries, and returns the path of one.
+fn build(root: &Path, file: &str, flag: &str) -> Result<PathBuf> {
+    let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo
+        .current_dir(root)
+        .args(["build", "--release", "--quiet"]);
+    run(
+        cargo.args(["--package", "usmpool-umf", "--package", "usmpool-c"]),
+        flag,
+    )?;
+    let this = fs::canonicalize(env::current_exe()?)?;
+    Ok(this
+        .ancestors()
+        .nth(2)
+        .context("this program is not in Cargo's target folder")?
+        .join(file))
 }
 
 fn run(command: &mut Command, flag: &str) -> Result<()> {

@@ -3,7 +3,7 @@
 use usmpool::host::{OsMemory, OsMemoryParams, Visibility};
 use usmpool::{DisjointParams, PoolHandle, ProviderHandle, ipc};
 
-use super::{Block, Kind, Library, Memory, Pool};
+use super::{Block, Kind, Library, Memory, Pool, Sharing};
 
 #[derive(Clone, Copy)]
 pub struct Rust {
@@ -58,9 +58,6 @@ impl Library for Rust {
 }
 
 impl Pool for PoolHandle {
-    type Handle = Vec<u8>;
-    type Importer = ipc::Importer;
-
     #[inline]
     fn allocate(&self, size: usize) -> Block {
         self.allocate_raw(size as u64, 0).unwrap()
@@ -116,6 +113,11 @@ impl Pool for PoolHandle {
     fn trim(&self) {
         PoolHandle::trim(self, 0).unwrap();
     }
+}
+
+impl Sharing for PoolHandle {
+    type Handle = Vec<u8>;
+    type Importer = ipc::Importer;
 
     fn export(&self, block: Block) -> Vec<u8> {
         ipc::export(block).unwrap()

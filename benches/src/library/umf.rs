@@ -1,42 +1,21 @@
 //! A `libumf.so.1`, Intel's or ours, through its C interface.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::fs;
 use std::path::Path;
 use std::ptr::null_mut;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use super::{Block, Kind, Library, Memory, Pool};
+use super::foreign::{self, Raw, allocated, call, functions};
+use super::{Block, Kind, Library, Memory, Pool, Sharing};
 
-type Raw = *mut c_void;
+type Owned = foreign::Owned<Umf>;
 
 const MEM_MAP_SHARED: c_int = 2;
 
-macro_rules! functions {
-    ($($name:ident: $signature:ty,)*) => {
-        #[allow(non_snake_case)]
-        pub struct Umf {
-            $($name: $signature,)*
-        }
-
-        impl Umf {
-            /// # Safety
-            ///
-            /// The library follows UMF's headers, and stays loaded.
-            unsafe fn bind(library: &libloading::Library) -> Result<Self> {
-                // SAFETY: the signatures are those of UMF's headers.
-                Ok(unsafe { Self { $($name: *library.get(stringify!($name).as_bytes())?,)* } })
-            }
-
-            fn addresses(&self) -> Vec<*const c_void> {
-                vec![$(self.$name as *const c_void,)*]
-            }
-        }
-    };
-}
-
 functions! {
+    Umf:
     umfInit: unsafe extern "C" fn() -> c_int,
     // New in UMF 1.2, so an older library fails to load.
     umfMemoryProviderGetCacheLineSize: unsafe extern "C" fn(Raw, *mut usize) -> c_int,
@@ -75,23 +54,11 @@ functions! {
     umfCloseIPCHandle: unsafe extern "C" fn(Raw) -> c_int,
 }
 
-/// Calls a function that returns a pointer, or a result that must be success.
-macro_rules! call {
-    ($umf:expr, $name:ident($($argument:expr),*) -> _) => {
-        // SAFETY: every handle and block passed is live, and every out-pointer is to a local.
-        unsafe { ($umf.$name)($($argument),*) }
-    };
-    ($umf:expr, $name:ident($($argument:expr),*)) => {
-        assert_eq!(call!($umf, $name($($argument),*) -> _), 0, stringify!($name))
-    };
-}
-
 impl Umf {
-    /// Loads the library at `path`, and proves that it is the one whose code will run: both have
-    /// the same soname.
-    pub fn load(path: &Path, is_ours: bool) -> Result<&'static Self> {
-        let path = fs::canonicalize(path).with_context(|| format!("cannot find {path:?}"))?;
-        let names_us = fs::read(&path)?
+    /// Loads the library at `path`, after checking whose it is.
+    pub fn open(path: &Path, is_ours: bool) -> Result<&'static Self> {
+        let umf = Self::load(path)?;
+        let names_us = fs::read(path)?
             .windows(12)
             .any(|bytes| bytes == b"USMPOOL_CONF");
         ensure!(
@@ -99,17 +66,8 @@ impl Umf {
             "{path:?} is not {} library",
             if is_ours { "our" } else { "Intel's" }
         );
-        // SAFETY: the user names a libumf.so.1, and it is never unloaded.
-        let umf = unsafe { Self::bind(Box::leak(Box::new(libloading::Library::new(&path)?)))? };
-        for function in umf.addresses() {
-            let found = file_of(function);
-            ensure!(
-                found.as_deref() == path.to_str(),
-                "wanted {path:?}, but a function came from {found:?}"
-            );
-        }
         call!(umf, umfInit());
-        Ok(Box::leak(Box::new(umf)))
+        Ok(umf)
     }
 
     fn read(&self, path: &CStr, handle: Raw) -> u64 {
@@ -119,34 +77,6 @@ impl Umf {
             umfCtlGet(path.as_ptr(), &mut bytes, size_of::<usize>(), handle)
         );
         bytes as u64
-    }
-}
-
-fn file_of(function: *const c_void) -> Option<String> {
-    // SAFETY: `Dl_info` is plain data, and `dladdr` sets its name when it succeeds.
-    unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(function, &mut info) != 0).then(|| {
-            CStr::from_ptr(info.dli_fname)
-                .to_string_lossy()
-                .into_owned()
-        })
-    }
-}
-
-/// A handle of the library's, and the function that ends it.
-pub struct Owned {
-    umf: &'static Umf,
-    raw: Raw,
-    destroy: unsafe extern "C" fn(Raw) -> c_int,
-}
-
-// SAFETY: UMF's pools and providers may be used from any thread.
-unsafe impl Sync for Owned {}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        call!(self, destroy(self.raw));
     }
 }
 
@@ -167,7 +97,7 @@ impl Library for &'static Umf {
         call!(self, umfMemoryProviderCreate(ops, params, &mut raw));
         call!(self, umfOsMemoryProviderParamsDestroy(params));
         Owned {
-            umf: self,
+            library: self,
             raw,
             destroy: self.umfMemoryProviderDestroy,
         }
@@ -204,7 +134,7 @@ impl Library for &'static Umf {
             call!(self, umfDisjointPoolParamsDestroy(params));
         }
         Owned {
-            umf: self,
+            library: self,
             raw,
             destroy: self.umfPoolDestroy,
         }
@@ -222,55 +152,47 @@ impl Owned {
     #[inline]
     fn pool_of(&self, address: Block) -> Raw {
         let mut pool = null_mut();
-        call!(self.umf, umfPoolByPtr(address.as_ptr(), &mut pool));
+        call!(self.library, umfPoolByPtr(address.as_ptr(), &mut pool));
         pool
     }
 }
 
-#[inline]
-fn allocated(pointer: Raw) -> Block {
-    Block::from_ptr(pointer).expect("an allocation failed")
-}
-
 impl Pool for Owned {
-    type Handle = Owned;
-    type Importer = Raw;
-
     #[inline]
     fn allocate(&self, size: usize) -> Block {
-        allocated(call!(self.umf, umfPoolMalloc(self.raw, size) -> _))
+        allocated(call!(self.library, umfPoolMalloc(self.raw, size) -> _))
     }
 
     #[inline]
     fn allocate_aligned(&self, size: usize, align: usize) -> Block {
-        allocated(call!(self.umf, umfPoolAlignedMalloc(self.raw, size, align) -> _))
+        allocated(call!(self.library, umfPoolAlignedMalloc(self.raw, size, align) -> _))
     }
 
     #[inline]
     fn allocate_zeroed(&self, size: usize) -> Block {
-        allocated(call!(self.umf, umfPoolCalloc(self.raw, 1, size) -> _))
+        allocated(call!(self.library, umfPoolCalloc(self.raw, 1, size) -> _))
     }
 
     #[inline]
     fn reallocate(&self, block: Block, size: usize) -> Block {
-        allocated(call!(self.umf, umfPoolRealloc(self.raw, block.as_ptr(), size) -> _))
+        allocated(call!(self.library, umfPoolRealloc(self.raw, block.as_ptr(), size) -> _))
     }
 
     #[inline]
     fn free(&self, block: Block) {
-        call!(self.umf, umfPoolFree(self.raw, block.as_ptr()));
+        call!(self.library, umfPoolFree(self.raw, block.as_ptr()));
     }
 
     #[inline]
     fn free_by_address(&self, block: Block) {
-        call!(self.umf, umfFree(block.as_ptr()));
+        call!(self.library, umfFree(block.as_ptr()));
     }
 
     #[inline]
     fn usable_size(&self, block: Block) -> usize {
         let mut size = 0;
         call!(
-            self.umf,
+            self.library,
             umfPoolMallocUsableSize(self.raw, block.as_ptr(), &mut size)
         );
         size
@@ -284,44 +206,49 @@ impl Pool for Owned {
     #[inline]
     fn tag_from(&self, block: Block) -> u64 {
         let (pool, mut tag) = (self.pool_of(block), null_mut());
-        call!(self.umf, umfPoolGetTag(pool, &mut tag));
+        call!(self.library, umfPoolGetTag(pool, &mut tag));
         tag as u64
     }
 
     fn used_bytes(&self) -> u64 {
-        self.umf
+        self.library
             .read(c"umf.pool.by_handle.{}.stats.used_memory", self.raw)
     }
 
     fn trim(&self) {
-        call!(self.umf, umfPoolTrimMemory(self.raw, 0));
+        call!(self.library, umfPoolTrimMemory(self.raw, 0));
     }
+}
+
+impl Sharing for Owned {
+    type Handle = Owned;
+    type Importer = Raw;
 
     fn export(&self, block: Block) -> Owned {
         let (mut raw, mut size) = (null_mut(), 0);
         call!(
-            self.umf,
+            self.library,
             umfGetIPCHandle(block.as_ptr(), &mut raw, &mut size)
         );
         Owned {
-            umf: self.umf,
+            library: self.library,
             raw,
-            destroy: self.umf.umfPutIPCHandle,
+            destroy: self.library.umfPutIPCHandle,
         }
     }
 
     fn importer(&self) -> Raw {
         let mut handler = null_mut();
-        call!(self.umf, umfPoolGetIPCHandler(self.raw, &mut handler));
+        call!(self.library, umfPoolGetIPCHandler(self.raw, &mut handler));
         handler
     }
 
     fn open_and_close(&self, importer: &Raw, handle: &Owned) {
         let mut opened = null_mut();
         call!(
-            self.umf,
+            self.library,
             umfOpenIPCHandle(*importer, handle.raw, &mut opened)
         );
-        call!(self.umf, umfCloseIPCHandle(opened));
+        call!(self.library, umfCloseIPCHandle(opened));
     }
 }

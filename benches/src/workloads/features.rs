@@ -7,7 +7,7 @@ use super::Cases;
 use super::script::{Script, Shape, churn, free_all, replace};
 use super::small::{FEW, MANY, find_pools};
 use crate::case::{Group, Summary};
-use crate::library::{Kind, Library, Memory, Pool};
+use crate::library::{Kind, Library, Memory, Pool, Sharing};
 use crate::meter::Meter;
 
 const MEDIUM: Shape = Shape {
@@ -135,11 +135,7 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
 }
 
 pub fn queries<L: Library>(cases: &mut Cases<L>) {
-    cases.group = Group::new(
-        "query",
-        "lookups, statistics and IPC handles",
-        Summary::Mean,
-    );
+    cases.group = Group::new("query", "lookups and statistics", Summary::Mean);
     for (pool_name, kind) in Cases::<L>::BOTH {
         cases.on_pool(
             format!("{pool_name}-pool-among-300000"),
@@ -192,7 +188,15 @@ pub fn queries<L: Library>(cases: &mut Cases<L>) {
             );
         },
     );
-    for (name, opens) in [("ipc-get-and-put", false), ("ipc-open-and-close", true)] {
+}
+
+pub fn sharing<L: Library<Pool: Sharing>>(cases: &mut Cases<L>) {
+    cases.group = Group::new(
+        "ipc",
+        "handles of pooled blocks, with both caches warm",
+        Summary::Mean,
+    );
+    for (name, opens) in [("get-and-put", false), ("open-and-close", true)] {
         cases.add(
             name,
             Shape {
@@ -284,8 +288,8 @@ fn pools_in_turn<L: Library>(library: L, kind: Kind, shape: Shape, meter: &Meter
         .for_each(|(pool, blocks)| free_all(pool, blocks));
 }
 
-/// Both sides' caches are warm, and one process plays both parts.
-fn share<L: Library>(library: L, opens: bool, shape: Shape, meter: &Meter) {
+/// One process plays both parts.
+fn share<L: Library<Pool: Sharing>>(library: L, opens: bool, shape: Shape, meter: &Meter) {
     let provider = library.provider(Memory::Shared);
     let pool = library.pool(&provider, Kind::Disjoint);
     let script = Script::new(shape, 0);

@@ -7,12 +7,13 @@ pub mod script;
 pub mod small;
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use usmpool::discovery;
 
 use crate::case::{Case, Group, Side, Summary};
-use crate::library::{Kind, Library, Rust, Umf};
+use crate::library::{C, Kind, Library, Rust, Umf};
 use crate::meter::Meter;
 use crate::options::Options;
 use script::Shape;
@@ -27,7 +28,7 @@ pub fn cases(options: &'static Options) -> Result<Vec<Case>> {
     let device = device.map(|provider| &*Box::leak(Box::new(provider)));
     let mut rust = Cases::new(Rust { device }, Side::Rust, options);
     if let Some(provider) = device {
-        println_once(
+        announce(
             options,
             format_args!(
                 "provider: {} on {}",
@@ -43,21 +44,32 @@ pub fn cases(options: &'static Options) -> Result<Vec<Case>> {
         return Ok(rust.all);
     }
     rust.add_common();
+    features::sharing(&mut rust);
     devices::streams(&mut rust);
     let mut all = rust.all;
+    let path_of = |side: Side, path: &'static Option<PathBuf>| {
+        let path = path.as_deref().filter(|_| options.runs(side))?;
+        announce(
+            options,
+            format_args!("{}: {}", side.title(), path.display()),
+        );
+        Some(path)
+    };
     for (side, path) in [
         (Side::Intel, &options.intel),
         (Side::DropIn, &options.drop_in),
     ] {
-        if let Some(path) = path.as_ref().filter(|_| options.runs(side)) {
-            let mut cases = Cases::new(Umf::load(path, side == Side::DropIn)?, side, options);
-            println_once(
-                options,
-                format_args!("{}: {}", side.title(), path.display()),
-            );
+        if let Some(path) = path_of(side, path) {
+            let mut cases = Cases::new(Umf::open(path, side == Side::DropIn)?, side, options);
             cases.add_common();
+            features::sharing(&mut cases);
             all.extend(cases.all);
         }
+    }
+    if let Some(path) = path_of(Side::C, &options.c_library) {
+        let mut cases = Cases::new(C::load(path)?, Side::C, options);
+        cases.add_common();
+        all.extend(cases.all);
     }
     let mut order = HashMap::new();
     for (index, case) in all.iter().enumerate() {
@@ -67,7 +79,7 @@ pub fn cases(options: &'static Options) -> Result<Vec<Case>> {
     Ok(all)
 }
 
-fn println_once(options: &Options, line: std::fmt::Arguments) {
+fn announce(options: &Options, line: std::fmt::Arguments) {
     if !options.child {
         println!("{line}");
     }
