@@ -116,6 +116,6 @@ fn times(ratio: Option<f64>) -> String {
 }
 
 fn line(name: &str, cells: impl Iterator<Item = String>) {
-    let cells: String = cells.map(|cell| format!("{cell:>11}")).collect();
+    let cells: String = cells.map(|cell| format!("{cell:>12}")).collect();
     println!("  {name:NAME_WIDTH$}{cells}");
 }

@@ -44,15 +44,24 @@ pub fn driver(cases: &mut Cases<Rust>, provider: &'static ProviderHandle) {
                 },
             );
         });
+        // The pool needs more repeats than the driver to run for long enough.
         cases.side = Side::Rust;
-        cases.on_pool(name, Kind::Arena, shape, |pool, shape, meter| {
-            Script::new(shape, 0).play(
-                meter,
-                2,
-                || (),
-                |_, size| Pool::free(pool, Pool::allocate(pool, size)),
-            );
-        });
+        cases.on_pool(
+            name,
+            Kind::Arena,
+            Shape {
+                steps: 200_000,
+                ..shape
+            },
+            |pool, shape, meter| {
+                Script::new(shape, 0).play(
+                    meter,
+                    2,
+                    || (),
+                    |_, size| Pool::free(pool, Pool::allocate(pool, size)),
+                );
+            },
+        );
     }
 }
 

@@ -253,16 +253,24 @@ pub fn lifetimes<L: Library>(cases: &mut Cases<L>) {
             },
         );
     }
-    // UMF stops caching small blocks after one trim, so each trim gets a new pool.
-    cases.add("disjoint-trim", times(200), |library, shape, meter| {
-        let script = Script::new(shape, 0);
-        for _ in 0..shape.steps {
-            library.with_pool(Kind::Disjoint, |pool| {
-                free_all(pool, script.fill(pool));
-                meter.time(1, || pool.trim());
-            });
-        }
-    });
+    // The frees count too, since either call may be the one that returns a slab. UMF stops caching
+    // small blocks after one trim, so each trim gets a new pool.
+    cases.add(
+        "disjoint-free-700-and-trim",
+        times(200),
+        |library, shape, meter| {
+            let script = Script::new(shape, 0);
+            for _ in 0..shape.steps {
+                library.with_pool(Kind::Disjoint, |pool| {
+                    let blocks = script.fill(pool);
+                    meter.time(1, || {
+                        blocks.iter().for_each(|&block| pool.free(block));
+                        pool.trim();
+                    });
+                });
+            }
+        },
+    );
 }
 
 fn pools_in_turn<L: Library>(library: L, kind: Kind, shape: Shape, meter: &Meter) {

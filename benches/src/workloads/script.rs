@@ -3,6 +3,8 @@
 use std::sync::Barrier;
 use std::thread;
 
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
 use crate::library::{Block, Pool};
 use crate::meter::Meter;
 
@@ -106,8 +108,8 @@ pub fn replace<P: Pool>(
 /// and allocates another.
 pub fn churn(pool: &impl Pool, shape: Shape, threads: usize, meter: &Meter) {
     let barrier = Barrier::new(threads);
-    let work = |seed| {
-        let script = Script::new(shape, seed);
+    let work = |index| {
+        let script = Script::new(shape, index as u64);
         let mut blocks = script.fill(pool);
         let step = |slot: usize, size| {
             pool.free(blocks[slot]);
@@ -118,10 +120,31 @@ pub fn churn(pool: &impl Pool, shape: Shape, threads: usize, meter: &Meter) {
         barrier.wait();
         free_all(pool, blocks);
     };
+    match threads {
+        1 => work(0),
+        _ => on_cores(threads, work),
+    }
+}
+
+/// Runs `work` on `threads` new threads, each on a core of its own. Left alone, the scheduler may
+/// run short threads one after the other, and then they never contend.
+pub fn on_cores(threads: usize, work: impl Fn(usize) + Sync) {
+    let allowed = sched_getaffinity(None).unwrap();
+    let cores: Vec<usize> = (0..CpuSet::MAX_CPU)
+        .filter(|&core| allowed.is_set(core))
+        .collect();
+    // With more cores than we may use at once, the first ones may be someone else's.
+    let pins = cores.len() == super::cores();
     thread::scope(|scope| {
-        for seed in 1..threads as u64 {
-            scope.spawn(move || work(seed));
+        for index in 0..threads {
+            let (work, mut core) = (&work, CpuSet::new());
+            core.set(cores[index % cores.len()]);
+            scope.spawn(move || {
+                if pins {
+                    sched_setaffinity(None, &core).unwrap();
+                }
+                work(index);
+            });
         }
-        work(0);
     });
 }

@@ -1,10 +1,9 @@
 //! The small-block workloads: the headline seven, growing populations, and many threads.
 
-use std::sync::mpsc::{TryRecvError, TrySendError, sync_channel};
-use std::thread;
+use crossbeam_queue::ArrayQueue;
 
 use super::Cases;
-use super::script::{Script, Shape, churn, free_all, replace};
+use super::script::{Script, Shape, churn, free_all, on_cores, replace};
 use crate::case::{Group, Summary};
 use crate::library::{Block, Kind, Library, Pool};
 use crate::meter::Meter;
@@ -167,32 +166,32 @@ pub fn find_pools(pool: &impl Pool, shape: Shape, meter: &Meter) {
 fn hand_over(pool: &impl Pool, shape: Shape, meter: &Meter) {
     let script = Script::new(shape, 0);
     let unmeasured = Meter::new(Measure::Time);
-    let (sender, receiver) = sync_channel::<(Vec<Block>, &Meter)>(2);
-    thread::scope(|scope| {
-        scope.spawn(move || {
-            loop {
-                match receiver.try_recv() {
-                    Ok((batch, meter)) => meter.time(batch.len(), || {
-                        batch.iter().for_each(|&block| pool.free(block))
-                    }),
-                    Err(TryRecvError::Empty) => thread::yield_now(),
-                    Err(TryRecvError::Disconnected) => break,
-                }
-            }
-        });
-        for (steps, meter) in [(&script.warm_up, &unmeasured), (&script.steps, meter)] {
+    let phases = [(&script.warm_up, &unmeasured), (&script.steps, meter)];
+    let queue = ArrayQueue::<Vec<Block>>::new(2);
+    on_cores(2, |thread| {
+        for (steps, meter) in phases {
             for steps in steps.chunks(shape.live) {
-                let mut batch = Vec::with_capacity(steps.len());
-                meter.time(steps.len(), || {
-                    batch.extend(steps.iter().map(|step| pool.allocate(step.size as usize)))
-                });
-                let mut message = (batch, meter);
-                while let Err(TrySendError::Full(unsent)) = sender.try_send(message) {
-                    message = unsent;
-                    thread::yield_now();
+                if thread == 0 {
+                    let mut batch = Vec::with_capacity(steps.len());
+                    meter.time(steps.len(), || {
+                        batch.extend(steps.iter().map(|step| pool.allocate(step.size as usize)))
+                    });
+                    spin_while(|| queue.is_full());
+                    queue.push(batch).unwrap();
+                } else {
+                    spin_while(|| queue.is_empty());
+                    let batch = queue.pop().unwrap();
+                    meter.time(batch.len(), || {
+                        batch.iter().for_each(|&block| pool.free(block))
+                    });
                 }
             }
         }
-        drop(sender);
     });
+}
+
+fn spin_while(condition: impl Fn() -> bool) {
+    while condition() {
+        std::thread::yield_now();
+    }
 }
