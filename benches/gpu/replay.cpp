@@ -20,10 +20,9 @@
 
 namespace {
 
-#define CHECK_ZERO(call)                                                          \
-  do {                                                                            \
-    if (int code = (call))                                                        \
-      throw std::runtime_error(#call " returned " + std::to_string(code));        \
+#define CHECK_ZERO(call)                                                                        \
+  do {                                                                                          \
+    if (int code = (call)) throw std::runtime_error(#call " returned " + std::to_string(code)); \
   } while (false)
 
 // Blocks are numbered by slot, reused after a free, so that the harness's table stays small.
@@ -126,7 +125,9 @@ class CudaPool {
     CHECK_ZERO(cuMemAllocFromPoolAsync(&block, size, pool_, nullptr));
     return reinterpret_cast<void*>(block);
   }
-  void free(void* block) { CHECK_ZERO(cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(block), nullptr)); }
+  void free(void* block) {
+    CHECK_ZERO(cuMemFreeAsync(reinterpret_cast<CUdeviceptr>(block), nullptr));
+  }
   uint64_t peak_held() {
     cuuint64_t bytes;
     CHECK_ZERO(cuMemPoolGetAttribute(pool_, CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH, &bytes));
@@ -163,7 +164,8 @@ class Umf {
   void free(void* block) { CHECK_ZERO(umfPoolFree(pool_, block)); }
   uint64_t peak_held() {
     size_t bytes;
-    CHECK_ZERO(umfCtlGet("umf.provider.by_handle.{}.stats.peak_memory", &bytes, sizeof bytes, provider_));
+    CHECK_ZERO(
+        umfCtlGet("umf.provider.by_handle.{}.stats.peak_memory", &bytes, sizeof bytes, provider_));
     return bytes;
   }
 
@@ -187,13 +189,15 @@ void replay(Allocator allocator, const Trace& trace, int passes) {
       }
     }
     std::chrono::duration<double, std::nano> time = std::chrono::steady_clock::now() - start;
-    results += std::string(pass ? "," : "") + "{\"peak_held\":" + std::to_string(allocator.peak_held()) +
+    results += std::string(pass ? "," : "") +
+               "{\"peak_held\":" + std::to_string(allocator.peak_held()) +
                ",\"ns_per_event\":" + std::to_string(time.count() / trace.events.size()) + "}";
     for (void*& block : blocks) {
       if (block) allocator.free(std::exchange(block, nullptr));
     }
   }
-  std::cout << "{\"peak_live\":" << trace.peak_live << ",\"passes\":[" << results << "]}" << std::endl;
+  std::cout << "{\"peak_live\":" << trace.peak_live << ",\"passes\":[" << results << "]}"
+            << std::endl;
 }
 
 void run(const std::string& allocator, int passes) {
@@ -206,7 +210,8 @@ void run(const std::string& allocator, int passes) {
   if (allocator == "arena-stream") return replay(UsmpoolOnStream(false), trace, passes);
   if (allocator == "arena-virtual") return replay(Usmpool(true), trace, passes);
   if (allocator == "arena-virtual-stream") return replay(UsmpoolOnStream(true), trace, passes);
-  if (allocator == "torch" || allocator == "torch-expandable") return replay(Torch(), trace, passes);
+  if (allocator == "torch" || allocator == "torch-expandable")
+    return replay(Torch(), trace, passes);
   if (allocator == "cuda-pool") return replay(CudaPool(), trace, passes);
   if (allocator == "umf") return replay(Umf(context), trace, passes);
   throw std::runtime_error("no allocator is named " + allocator);

@@ -4,10 +4,11 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 #include <vector>
 
@@ -33,7 +34,6 @@ class Device {
 
   void* allocate(size_t size, CudaStream stream);
   void free(void* block, CudaStream stream);
-  void record_use(void* block, CudaStream stream, usmpool_stream* adopted);
   void empty_cache();
 
   void begin_capture(GraphPoolId id, CaptureFilter filter);
@@ -41,6 +41,22 @@ class Device {
   void release_graph(GraphPoolId id);
 
  private:
+  using SharedStream = std::shared_ptr<usmpool_stream>;
+
+  // The stream on which the blocks of a CUDA stream are allocated and freed.
+  struct Home {
+    SharedStream stream;
+    bool permanent = false;
+    unsigned long long id = 0;
+  };
+
+  // Kept for the blocks of graphs and of external streams: PyTorch's arguments say too little to
+  // free them.
+  struct Origin {
+    SharedStream stream;
+    std::optional<GraphPoolId> graph_pool;
+  };
+
   struct GraphPool {
     usmpool_capture* capture = nullptr;
     int graphs = 0;
@@ -51,30 +67,32 @@ class Device {
     GraphPoolId id;
     usmpool_capture* capture;
     CaptureFilter filter;
-    CudaStream origin;
-    std::thread::id thread;
-    std::unordered_set<usmpool_stream*> joined;  // Empty while the scope is closed.
+    CudaStream first_stream;
+    std::thread::id thread = std::this_thread::get_id();
+    bool open = false;
 
     void join(usmpool_stream* stream);
     void close();
   };
 
-  usmpool_stream* adopt(CudaStream stream, uint32_t flags);
-  usmpool_stream* home(CudaStream stream);
-  bool join_capture(CudaStream stream, usmpool_stream* adopted);
-  bool capture_is_open() const;
+  SharedStream adopt(CudaStream stream, uint32_t flags);
+  const Home& home(CudaStream stream);
+  std::optional<GraphPoolId> join_capture(CudaStream stream, usmpool_stream* adopted);
+  void follow_driver();
+  bool capture_is_open(std::optional<GraphPoolId> id = {}) const;
   void release_dead_captures();
 
   const int index_;
   usmpool_pool* pool_;
-  usmpool_stream* whole_device_;
+  SharedStream whole_device_;
 
   std::recursive_mutex mutex_;
-  std::unordered_map<CudaStream, usmpool_stream*> exact_streams_, home_streams_;
+  std::unordered_map<CudaStream, SharedStream> exact_streams_;
+  std::unordered_map<CudaStream, Home> homes_;
+  std::unordered_map<void*, Origin> origins_;
   std::map<GraphPoolId, GraphPool> graph_pools_;
   std::vector<Recording> recordings_;
   std::vector<usmpool_capture*> dead_captures_;
-  std::unordered_set<void*> captured_blocks_;
 };
 
 }  // namespace usmpool_torch

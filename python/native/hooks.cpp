@@ -1,5 +1,6 @@
 // The functions that PyTorch's CUDAPluggableAllocator calls. Their signatures are those to which
-// torch/csrc/cuda/Module.cpp casts them. Errors leave as C++ exceptions: PyTorch never checks for null.
+// torch/csrc/cuda/Module.cpp casts them. Errors leave as C++ exceptions: PyTorch never checks for
+// null.
 
 #include <array>
 #include <atomic>
@@ -30,7 +31,8 @@ Device& device_at(int index) {
   std::lock_guard lock(opening);
   if (Device* device = slot.load()) return *device;
   Device* device = new Device(index, *config);
-  // PyTorch's own peer access does not extend to mapped memory, and it has no hook to say when it is needed.
+  // PyTorch's own peer access does not extend to mapped memory, and it has no hook to say when it
+  // is needed.
   if (all_devices_are_peers()) {
     for_each_open_device([&](Device& other) {
       check(usmpool_pool_allow_peer(device->pool(), other.pool()));
@@ -41,8 +43,9 @@ Device& device_at(int index) {
   return *device;
 }
 
-// For hooks that run in destructors, where an exception would end the process. What can fail there is a
-// driver that is lost or shut down: the memory stays reserved, and PyTorch's next call reports the loss.
+// For hooks that run in destructors, where an exception would end the process. What can fail there
+// is a driver that is lost or shut down: the memory stays reserved, and PyTorch's next call reports
+// the loss.
 template <class Body>
 void in_destructor(Body body) noexcept {
   try {
@@ -96,7 +99,9 @@ void usmpool_torch_record_stream(void* pointer, CudaStream stream) {
   for_each_open_device([&](Device& owner) {
     size_t size;
     if (usmpool_usable_size(owner.pool(), location.block, &size) != USMPOOL_OK) return;
-    auto record = [&](Device& user) { owner.record_use(location.block, stream, user.exact(stream)); };
+    auto record = [&](Device& user) {
+      check(usmpool_record_use(owner.pool(), location.block, user.exact(stream)));
+    };
     // Null is the default stream of every device.
     stream ? record(device_at(device_of(stream))) : for_each_open_device(record);
   });
@@ -107,7 +112,8 @@ void usmpool_torch_empty_cache() {
 }
 
 void usmpool_torch_set_memory_fraction(double fraction, int device) {
-  std::string limit = fraction < 1 ? std::to_string(size_t(fraction * total_memory(device))) : "none";
+  std::string limit =
+      fraction < 1 ? std::to_string(size_t(fraction * total_memory(device))) : "none";
   check(usmpool_ctl_set(device_at(device).pool(), "limit", limit.c_str()));
 }
 

@@ -44,6 +44,7 @@ int (*cuDeviceCanAccessPeer)(int*, int, int);
 int (*cuDeviceGetCount)(int*);
 int (*cuDeviceTotalMem_v2)(size_t*, int);
 int (*cuStreamGetCtx)(CudaStream, void**);
+int (*cuStreamGetId)(CudaStream, unsigned long long*);
 int (*cuStreamIsCapturing)(CudaStream, int*);
 
 void* open_library(const char* name) {
@@ -58,9 +59,9 @@ bool find(void* library, const char* name, Function*& function) {
 
 #define FIND(library, function) find(library, #function, function)
 
-#define CALL(function, ...)                                                            \
-  do {                                                                                 \
-    if (int code = function(__VA_ARGS__))                                              \
+#define CALL(function, ...)                                                                \
+  do {                                                                                     \
+    if (int code = function(__VA_ARGS__))                                                  \
       throw std::runtime_error("usmpool: " #function " returned " + std::to_string(code)); \
   } while (false)
 
@@ -92,9 +93,11 @@ void load_host(const char* torch_library) {
     aoti_torch_get_current_stream = nullptr;
   }
   void* cuda = open_library("libcuda.so.1");
-  if (!(FIND(cuda, cuCtxGetDevice) && FIND(cuda, cuCtxPopCurrent_v2) && FIND(cuda, cuCtxPushCurrent_v2) &&
-        FIND(cuda, cuDeviceCanAccessPeer) && FIND(cuda, cuDeviceGetCount) &&
-        FIND(cuda, cuDeviceTotalMem_v2) && FIND(cuda, cuStreamGetCtx) && FIND(cuda, cuStreamIsCapturing))) {
+  if (!(FIND(cuda, cuCtxGetDevice) && FIND(cuda, cuCtxPopCurrent_v2) &&
+        FIND(cuda, cuCtxPushCurrent_v2) && FIND(cuda, cuDeviceCanAccessPeer) &&
+        FIND(cuda, cuDeviceGetCount) && FIND(cuda, cuDeviceTotalMem_v2) &&
+        FIND(cuda, cuStreamGetCtx) && FIND(cuda, cuStreamGetId) &&
+        FIND(cuda, cuStreamIsCapturing))) {
     throw std::runtime_error(dlerror());
   }
 }
@@ -134,6 +137,12 @@ bool is_permanent(int device, CudaStream stream) {
 bool is_capturing(CudaStream stream) {
   int status;
   return cuStreamIsCapturing(stream, &status) == 0 && status != 0;
+}
+
+unsigned long long stream_id(CudaStream stream) {
+  unsigned long long id;
+  CALL(cuStreamGetId, stream, &id);
+  return id;
 }
 
 int device_of(CudaStream stream) {

@@ -1,5 +1,5 @@
-// The few functions of PyTorch and the CUDA driver that the hooks call. They are found by name at run
-// time, so that one build needs no headers and serves every version.
+// The few functions of PyTorch and the CUDA driver that the hooks call. They are found by name at
+// run time, so that one build needs no headers and serves every version.
 
 #pragma once
 
@@ -11,10 +11,12 @@ namespace usmpool_torch {
 
 using CudaStream = void*;
 
-// Finds the functions. `torch_library` is the path of the loaded `torch._C`. Throws if one is missing.
+// Finds the functions. `torch_library` is the path of the loaded `torch._C`. Throws if one is
+// missing.
 void load_host(const char* torch_library);
 
-// Throws the last error unless `status` is USMPOOL_OK: as c10::OutOfMemoryError if memory was refused.
+// Throws the last error unless `status` is USMPOOL_OK: as c10::OutOfMemoryError if memory was
+// refused.
 void check(usmpool_status status);
 
 CudaStream current_stream(int device);
@@ -23,6 +25,9 @@ CudaStream current_stream(int device);
 bool is_permanent(int device, CudaStream stream);
 
 bool is_capturing(CudaStream stream);
+
+// A number that no other stream ever has, though another may get its handle. Not during a capture.
+unsigned long long stream_id(CudaStream stream);
 
 // The device of a stream that is not a default stream.
 int device_of(CudaStream stream);

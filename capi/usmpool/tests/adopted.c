@@ -18,7 +18,8 @@ static void *function(const char *name) {
 #define MAKE(name, ...) ((void *(*)())function(#name))(__VA_ARGS__)
 
 // Uses a pool on `native_stream`, and behind `event`. It leaves the pool open.
-static void exercise(usmpool_pool *pool, void *native_stream, usmpool_event *event, void *native_event) {
+static void exercise(usmpool_pool *pool, void *native_stream, usmpool_event *event,
+                     void *native_event) {
     usmpool_stream *stream;
     void *block, *handle;
     OK(usmpool_stream_adopt(pool, native_stream, 0, &stream));
@@ -78,7 +79,8 @@ static void level_zero(void) {
     usmpool_pool *pool;
     usmpool_event *event;
     int returned = 0;
-    REFUSED(usmpool_pool_adopt_level_zero(NULL, device, "", &pool), USMPOOL_INVALID_ARGUMENT, "null");
+    REFUSED(usmpool_pool_adopt_level_zero(NULL, device, "", &pool), USMPOOL_INVALID_ARGUMENT,
+            "null");
     OK(usmpool_pool_adopt_level_zero(context, NULL, "provider=level-zero-host", &pool));
     OK(usmpool_pool_close(pool));
     OK(usmpool_pool_adopt_level_zero(context, device, "", &pool));

@@ -19,7 +19,8 @@
     } while (0)
 
 #define OK(call) EXPECT((call) == USMPOOL_OK)
-#define REFUSED(call, status, words) EXPECT((call) == (status) && strstr(usmpool_last_error(), words))
+#define REFUSED(call, status, words)                                                               \
+    EXPECT((call) == (status) && strstr(usmpool_last_error(), words))
 
 static inline uint64_t number(const usmpool_pool *pool, const char *path) {
     uint64_t value;

@@ -49,7 +49,8 @@ static void configs_and_ctl(void) {
     EXPECT(strstr(json, "\"path\":\"stats.held\""));
     OK(usmpool_string_free(json));
     uint64_t value;
-    REFUSED(usmpool_ctl_get_u64(pool, "provider.free_policy", &value), USMPOOL_INVALID_ARGUMENT, "not a number");
+    REFUSED(usmpool_ctl_get_u64(pool, "provider.free_policy", &value), USMPOOL_INVALID_ARGUMENT,
+            "not a number");
     REFUSED(usmpool_ctl_set(pool, "limit", "\xFF"), USMPOOL_INVALID_ARGUMENT, "UTF-8");
     OK(usmpool_pool_close(pool));
 

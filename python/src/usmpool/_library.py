@@ -83,6 +83,7 @@ pool_open = _maker("pool_open", c_char_p)
 pool_allow_peer = _action("pool_allow_peer", c_void_p, c_void_p)
 
 stream_adopt = _maker("stream_adopt", c_void_p, c_void_p, c_uint32)
+stream_release = _action("stream_release", c_void_p)
 stream_synchronize = _action("stream_synchronize", c_void_p)
 allocate_on = _maker("allocate_on", c_void_p, c_size_t, c_size_t, c_void_p)
 free_on = _action("free_on", c_void_p, c_void_p, c_void_p)

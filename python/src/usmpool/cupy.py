@@ -1,8 +1,10 @@
 """Make usmpool CuPy's allocator of device memory."""
 
+import ctypes
 import os
 import sys
 import threading
+import weakref
 from typing import Any
 
 import cupy
@@ -16,10 +18,24 @@ __all__ = ["install", "pool", "release_graphs"]
 # With this variable set, CuPy's null stream means CUDA's per-thread one, whose handle is 2.
 _NULL_STREAM = 2 if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM", "0")) else 0
 
+_driver = ctypes.CDLL("libcuda.so.1")
+
 # Re-entrant, because the garbage collector may free an array at any point.
 _lock = threading.RLock()
 _devices: dict[int, "_Device"] = {}
 _installed_config: str | None = None
+
+
+class _Stream:
+    """A stream whose events stand for the whole device.
+
+    CuPy destroys streams without notice, and can't say which other streams use an array.
+    """
+
+    def __init__(self, pool: int, native: int, unique_id: int) -> None:
+        self.unique_id = unique_id
+        self.handle = _library.stream_adopt(pool, native, _library.STREAM_TRANSIENT)
+        weakref.finalize(self, _library.stream_release, self.handle).atexit = False
 
 
 class _Device:
@@ -28,23 +44,25 @@ class _Device:
     def __init__(self, index: int) -> None:
         config = f"provider=cuda:{index};name=cupy{index};{_installed_config}"
         self.pool = _library.pool_open(encode(config))
-        self.streams: dict[int, int] = {}
+        self.whole = _Stream(self.pool, 0, 0)
+        self.streams: dict[int, _Stream] = {}
         self.captures: list[int] = []
         self.capturing: dict[int, Any] = {}
         # Making a capture records events, unless one is open. That would break CuPy's, which
         # is seen only once it has begun.
         self.next_capture = _library.capture_new(self.pool)
 
-    def adopt(self, native: int) -> int:
-        """Return a stream whose events stand for the whole device.
-
-        CuPy destroys streams without notice, and can't say which other streams use an array.
-        """
-        if native not in self.streams:
-            self.streams[native] = _library.stream_adopt(
-                self.pool, native or _NULL_STREAM, _library.STREAM_TRANSIENT
-            )
-        return self.streams[native]
+    def adopt(self, stream: Any) -> _Stream:
+        """Return our stream for one of CuPy's, which may have the handle of one still at work."""
+        native = stream.ptr or _NULL_STREAM
+        known = self.streams.get(native)
+        unique_id = ctypes.c_uint64(known.unique_id if known else 0)
+        # Asking would break a capture.
+        if native and stream.ptr not in self.capturing:
+            _driver.cuStreamGetId(ctypes.c_void_p(native), ctypes.byref(unique_id))
+        if not known or known.unique_id != unique_id.value:
+            known = self.streams[native] = _Stream(self.pool, native, unique_id.value)
+        return known
 
     def follow_capture(self, stream: Any) -> None:
         """Keep a capture scope open for as long as any stream is seen to be capturing."""
@@ -52,12 +70,13 @@ class _Device:
             self.capturing = {}
             _library.capture_end(self.captures[-1])
         if stream.ptr and stream.ptr not in self.capturing and stream.is_capturing():
-            capture = self.captures[-1] if self.capturing else self.next_capture
-            _library.capture_begin(capture, self.adopt(stream.ptr))
-            if not self.capturing:
-                self.captures.append(capture)
-                self.next_capture = _library.capture_new(self.pool)
+            first = not self.capturing
+            if first:
+                self.captures.append(self.next_capture)
             self.capturing = {**self.capturing, stream.ptr: stream}
+            _library.capture_begin(self.captures[-1], self.adopt(stream).handle)
+            if first:
+                self.next_capture = _library.capture_new(self.pool)
 
 
 class _Block:
@@ -71,15 +90,15 @@ class _Block:
         with _lock:
             self.index, self.device = index, _device(index)
             self.device.follow_capture(current)
-            self.stream = self.device.adopt(current.ptr)
-            self.address = _library.allocate_on(self.device.pool, size, 0, self.stream)
+            self.stream = self.device.adopt(current)
+            self.address = _library.allocate_on(self.device.pool, size, 0, self.stream.handle)
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         # At exit the modules may be gone, and a stopped thread may hold the lock.
         if self.address and not is_finalizing():
             with _lock:
                 self.device.follow_capture(cupy.cuda.get_current_stream(self.index))
-                _library.free_on(self.device.pool, self.address, self.stream)
+                _library.free_on(self.device.pool, self.address, self.stream.handle)
 
 
 def _device(index: int) -> _Device:
@@ -137,6 +156,6 @@ def release_graphs() -> None:
             device.follow_capture(cupy.cuda.get_current_stream(index))
             if device.capturing:
                 raise Error("a graph is being captured", Status.INVALID_ARGUMENT)
-            _library.stream_synchronize(device.adopt(0))
+            _library.stream_synchronize(device.whole.handle)
             while device.captures:
                 _library.capture_release(device.captures.pop())

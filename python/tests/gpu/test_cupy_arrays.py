@@ -15,11 +15,11 @@ def test_arrays_come_from_the_pool():
 
 def test_streams_come_and_go():
     results = []
-    for value in range(20):
+    for value in range(200):
         with cupy.cuda.Stream(non_blocking=True):
             results.append((cupy.full(COUNT, value, dtype=cupy.int64) * 2 + 1).sum())
     cupy.cuda.Device().synchronize()
-    assert [int(each) for each in results] == [COUNT * (2 * value + 1) for value in range(20)]
+    assert [int(each) for each in results] == [COUNT * (2 * value + 1) for value in range(200)]
 
 
 def test_a_refusal_is_caught():

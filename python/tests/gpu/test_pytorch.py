@@ -94,6 +94,21 @@ def test_an_external_stream_may_be_destroyed(size):
     assert copy.eq(1).all() and overwriters[0].eq(2).all()
 
 
+def test_external_streams_come_and_go():
+    torch.cuda.synchronize()
+    sums = []
+    for value in range(20):
+        handle = cupy.cuda.runtime.streamCreateWithFlags(1)
+        with torch.cuda.stream(torch.cuda.ExternalStream(handle)):
+            source = filled(64 * MIB, value)
+            torch.cuda._sleep(20_000_000)
+            sums.append(source.max())
+            del source
+        cupy.cuda.runtime.streamDestroy(handle)
+    torch.cuda.synchronize()
+    assert [int(each) for each in sums] == list(range(20))
+
+
 def test_a_refusal_is_caught_in_forward_and_backward():
     torch.cuda.set_per_process_memory_fraction(0.05)
     with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):

@@ -1,12 +1,14 @@
 """These tests run the installed package on the simulated device, under mock frameworks."""
 
 import os
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+import usmpool
 
 MOCKS = Path(__file__).with_name("mocks")
 BUILD = tempfile.TemporaryDirectory()
@@ -18,6 +20,18 @@ subprocess.run(
     check=True,
 )
 sys.path.insert(0, str(MOCKS))
+
+
+@pytest.fixture
+def recorded_streams(tmp_path):
+    """A function that stops the recording, and gives the stream of each event."""
+
+    def stop():
+        usmpool.ctl_set("trace.file", None)
+        return re.findall(r"stream=(\d+)", (tmp_path / "trace").read_text())
+
+    usmpool.ctl_set("trace.file", str(tmp_path / "trace"))
+    return stop
 
 
 @pytest.fixture

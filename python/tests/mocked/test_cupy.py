@@ -22,6 +22,16 @@ def test_memory_is_freed_with_its_last_reference(pool):
     assert cupy.alloc(64 * MIB).ptr == address
 
 
+def test_a_new_stream_with_an_old_handle_is_another_stream(recorded_streams):
+    cupy.state.stream = cupy.Stream(0x10)
+    old = cupy.alloc(MIB)
+    cupy.streams_destroyed.value += 1
+    new = cupy.alloc(MIB)
+    del old, new
+    first, second, *frees = recorded_streams()
+    assert first != second and frees == [first, second]
+
+
 def test_zero_bytes_take_no_memory(pool):
     assert cupy.alloc(0).ptr == 0
     assert pool.ctl("stats.held") == 0

@@ -32,6 +32,27 @@ def test_a_stream_reuses_its_blocks(pool, size, stream):
     assert held_after_emptying(pool) == 0
 
 
+def test_a_new_external_stream_with_an_old_handle_is_another_stream(recorded_streams):
+    with torch.stream(0x1000):
+        old = torch.allocate(MIB)
+        torch.streams_destroyed.value += 1
+        new = torch.allocate(MIB)
+    torch.free(old)
+    torch.free(new)
+    first, second, *frees = recorded_streams()
+    assert first != second and frees == [first, second]
+
+
+def test_record_stream_reaches_the_pool(recorded_streams):
+    block = torch.allocate(MIB)
+    torch.record_stream(block, 0x20)
+    with torch.stream(0x20):
+        torch.allocate(MIB)
+        torch.free(block)
+    default, user, side, freed_on = recorded_streams()
+    assert default == freed_on != user == side
+
+
 def test_zero_bytes_take_no_memory(pool):
     assert torch.allocate(0) is None
     torch.record_stream(None, 0x20)

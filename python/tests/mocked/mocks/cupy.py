@@ -1,7 +1,13 @@
 """A mock of CuPy's allocator interface."""
 
+import ctypes
+import os
 from dataclasses import dataclass
 from types import SimpleNamespace
+
+streams_destroyed = ctypes.c_uint64.in_dll(
+    ctypes.CDLL(os.environ["MOCK_NATIVE"]), "streams_destroyed"
+)
 
 
 @dataclass

@@ -1,4 +1,5 @@
-// Stands in for PyTorch's libraries and the CUDA driver: what the hooks look up, and C++ callers for them.
+// Stands in for PyTorch's libraries and the CUDA driver: what the hooks look up, and C++ callers
+// for them.
 
 #include <cstdint>
 #include <exception>
@@ -10,6 +11,7 @@
 extern "C" {
 int live_errors = 0;
 int current_device = 0;
+unsigned long long streams_destroyed = 0;
 void* current_stream = nullptr;
 }
 
@@ -72,7 +74,9 @@ const char* call_allocate(void* (*hook)(size_t, int, void*), size_t size, void**
 }
 
 const char* call_begin(void (*hook)(int, PoolId, std::function<bool(void*)>), unsigned pool) {
-  return translate([&] { hook(current_device, {0, pool}, [](void* stream) { return capturing.count(stream); }); });
+  return translate([&] {
+    hook(current_device, {0, pool}, [](void* stream) { return capturing.count(stream); });
+  });
 }
 
 const char* call_with_pool(void (*hook)(int, PoolId), unsigned pool) {
@@ -82,7 +86,9 @@ const char* call_with_pool(void (*hook)(int, PoolId), unsigned pool) {
 void join_capture(void* stream) { capturing.insert(stream); }
 void stop_capture() { capturing.clear(); }
 
-int aoti_torch_get_current_cuda_stream(int32_t, void** stream) { return *stream = current_stream, 0; }
+int aoti_torch_get_current_cuda_stream(int32_t, void** stream) {
+  return *stream = current_stream, 0;
+}
 int aoti_torch_get_current_stream(int32_t, void** stream) { return *stream = current_stream, 0; }
 int aoti_torch_delete_stream(void*) { return 0; }
 
@@ -99,5 +105,6 @@ int cuDeviceCanAccessPeer(int* reaches, int, int) { return *reaches = 0, 0; }
 int cuDeviceGetCount(int* count) { return *count = 128, 0; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = size_t{80} << 30, 0; }
 int cuStreamGetCtx(void*, void** context) { return *context = nullptr, 0; }
+int cuStreamGetId(void*, unsigned long long* id) { return *id = streams_destroyed, 0; }
 int cuStreamIsCapturing(void* stream, int* status) { return *status = capturing.count(stream), 0; }
 }

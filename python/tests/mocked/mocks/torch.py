@@ -12,6 +12,7 @@ for caller in (native.call_allocate, native.call_begin, native.call_with_pool):
     caller.restype = ctypes.c_char_p
 
 device = c_int.in_dll(native, "current_device")
+streams_destroyed = ctypes.c_uint64.in_dll(native, "streams_destroyed")
 live_errors = c_int.in_dll(native, "live_errors")
 _stream = c_void_p.in_dll(native, "current_stream")
 _hooks = {}
