@@ -66,6 +66,13 @@ fn store() -> MutexGuard<'static, Store> {
     STORE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// Holds the locks of the defaults and of the registry until dropped, so that a `fork` copies neither
+/// while it is in use. The holder must make no ctl call meanwhile.
+#[must_use]
+pub fn pause() -> impl Sized {
+    (store(), crate::registry::records())
+}
+
 /// Reads `USMPOOL_CONF` if nothing has yet, and says whether it is right. Creating an object and every
 /// call by path do this first, so a mistake in it cannot go unseen.
 pub fn load_environment() -> Result<()> {

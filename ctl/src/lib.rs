@@ -35,7 +35,7 @@ mod value;
 
 pub use config::{MAX_CONFIG_BYTES, Setting, join_config, parse_config};
 pub use defaults::{
-    CONFIG_VARIABLE, Defaults, clear_defaults, configure, load_environment, unused_defaults,
+    CONFIG_VARIABLE, Defaults, clear_defaults, configure, load_environment, pause, unused_defaults,
 };
 pub use error::{Error, Result, nearest};
 pub use node::{Access, Entry, HasKnobs, Knobs, Node};

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use crate::value::same_word;
 use crate::{ANY, Node};
 
-struct Record {
+pub(crate) struct Record {
     kind: Arc<str>,
     name: Arc<str>,
     node: Weak<dyn Node>,
@@ -18,7 +18,7 @@ type Records = BTreeMap<(&'static str, u64), Record>;
 /// No node runs, and none is dropped, while this is locked.
 static RECORDS: Mutex<Records> = Mutex::new(BTreeMap::new());
 
-fn records() -> MutexGuard<'static, Records> {
+pub(crate) fn records() -> MutexGuard<'static, Records> {
     RECORDS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
