@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use cl3::ext as cl;
 
@@ -44,6 +44,21 @@ impl OpenClContext {
         // SAFETY: it has just been created.
         let context = Self::with(unsafe { Object::take(&CONTEXT, raw) }, device.clone());
         context.work().queues_known = true;
+        Ok(context)
+    }
+
+    /// The context on `device` that all callers share, made when nobody holds it. One kernel can
+    /// then use the memory of all their providers.
+    pub fn shared(device: &OpenClDevice) -> Result<Self> {
+        static SHARED: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
+        let mut shared = lock(&SHARED);
+        shared.retain(|context| context.strong_count() > 0);
+        let mut live = shared.iter().filter_map(Weak::upgrade);
+        if let Some(found) = live.find(|context| context.device.as_raw() == device.as_raw()) {
+            return Ok(Self(found));
+        }
+        let context = Self::new(device)?;
+        shared.push(Arc::downgrade(&context.0));
         Ok(context)
     }
 

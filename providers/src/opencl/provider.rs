@@ -22,14 +22,14 @@ pub struct OpenClProvider {
 }
 
 impl OpenClProvider {
-    /// `memory` in a new context on the best device that offers it.
+    /// `memory` in the shared context of the best device that offers it.
     pub fn discover(memory: OpenClMemory) -> Result<Self> {
         let devices = devices()?;
         let offering = devices
             .iter()
             .find(|device| device.offers.contains(&memory));
         match (offering, devices.first()) {
-            (Some(device), _) => Self::new(&OpenClContext::new(device)?, memory),
+            (Some(device), _) => Self::new(&OpenClContext::shared(device)?, memory),
             (None, Some(device)) => Err(device.lacks(memory)),
             (None, None) => Err(Error::new(
                 ErrorKind::Unavailable,

@@ -46,6 +46,17 @@ fn each_driver_offers_what_it_is_known_to_and_names_what_it_lacks() {
 
 #[test]
 #[ignore = "needs a driver"]
+fn discovered_providers_share_a_context() {
+    let _turn = take_turn();
+    let providers = DEVICE.offers.iter().chain(&DEVICE.offers);
+    let providers =
+        Vec::from_iter(providers.map(|&memory| OpenClProvider::discover(memory).unwrap()));
+    let shared = OpenClContext::shared(&DEVICE).unwrap().as_raw();
+    assert!(providers.iter().all(|it| it.context().as_raw() == shared));
+}
+
+#[test]
+#[ignore = "needs a driver"]
 fn alignments_that_the_driver_refuses_are_met() {
     OpenCl::on_each_memory(|gpu| {
         // SAFETY: the context is valid.
