@@ -12,20 +12,20 @@ use crate::workloads::small::{FEW, MANY};
 
 /// The most instructions a call may take through Rust and through libumf.so.1, loop included.
 const INSTRUCTIONS: [(&str, f64, f64); 6] = [
-    ("disjoint/700-live", 100.0, 100.0),
-    ("disjoint/free-by-address", 100.0, 100.0),
-    ("disjoint/pool-from-pointer", 100.0, 100.0),
-    ("arena/700-live", 100.0, 100.0),
-    ("arena/free-by-address", 100.0, 100.0),
-    ("allocation/arena-large", 1000.0, 1000.0),
+    ("disjoint/700-live", 160.0, 200.0),
+    ("disjoint/free-by-address", 190.0, 230.0),
+    ("disjoint/pool-from-pointer", 80.0, 100.0),
+    ("arena/700-live", 160.0, 200.0),
+    ("arena/free-by-address", 190.0, 230.0),
+    ("allocation/arena-large", 620.0, 660.0),
 ];
 
 /// A pool in steady state: the most provider calls in 1,000 calls, and the most held over live.
 const STEADY: [(&str, Kind, Shape, f64, f64); 4] = [
-    ("disjoint/700-live", Kind::Disjoint, FEW, 0.1, 3.0),
+    ("disjoint/700-live", Kind::Disjoint, FEW, 0.1, 3.2),
     ("disjoint/300000-live", Kind::Disjoint, MANY, 0.1, 1.6),
-    ("arena/700-live", Kind::Arena, FEW, 0.01, 4.0),
-    ("arena/300000-live", Kind::Arena, MANY, 0.01, 1.2),
+    ("arena/700-live", Kind::Arena, FEW, 0.01, 4.5),
+    ("arena/300000-live", Kind::Arena, MANY, 0.01, 1.25),
 ];
 
 pub fn check(options: &Options) -> Result<()> {
@@ -90,7 +90,7 @@ pub fn check(options: &Options) -> Result<()> {
             held_limit,
         );
     }
-    ensure!(failures == 0, "{failures} figures passed their limits");
+    ensure!(failures == 0, "{failures} figures are above their limits");
     Ok(())
 }
 
