@@ -27,7 +27,12 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
     if text.to_lowercase().contains("trace") {
         return;
     }
-    let provider = discovery::open("sim-virtual").unwrap();
+    let provider = discovery::open(if text.len().is_multiple_of(8) {
+        "sim-virtual"
+    } else {
+        "sim"
+    })
+    .unwrap();
     let pools = |config| {
         let pool = |kind| {
             PoolHandle::builder(&provider)
@@ -59,5 +64,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         );
     }
     live.iter().for_each(exercise);
-    serde_json::to_string(&ctl::Tree::snapshot()).unwrap();
+    // It costs more than all the rest.
+    if text.len().is_multiple_of(16) {
+        serde_json::to_string(&ctl::Tree::snapshot()).unwrap();
+    }
 });
