@@ -180,17 +180,17 @@ impl Front {
         if !self.may_return(ordered) {
             return;
         }
-        let oldest: Vec<Wait> = self
-            .book
-            .lock()
+        let book = self.book.lock();
+        if book.limbo.is_empty() {
+            return;
+        }
+        let oldest: Vec<Wait> = book
             .limbo
             .iter()
             .take(count)
             .flat_map(|block| block.waits.clone())
             .collect();
-        if oldest.is_empty() {
-            return;
-        }
+        drop(book);
         let (mut asked, mut done) = (Vec::new(), hashbrown::HashSet::new());
         for wait in &oldest {
             match wait {

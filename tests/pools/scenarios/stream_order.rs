@@ -14,6 +14,7 @@ on!(every_pool:
     a_capture_calls_nothing_forbidden_and_keeps_its_addresses,
     a_freed_block_is_reused_at_once_on_its_stream,
     an_event_that_fails_or_panics_releases_nothing,
+    an_ordered_free_that_the_driver_fails_is_tried_again,
 );
 
 fn stream(bench: &Bench) -> (Arc<SimStream>, StreamHandle) {
@@ -259,4 +260,15 @@ fn an_event_that_fails_or_panics_releases_nothing(variant: Variant) {
     a.finish();
     touchy.0.store(true, std::sync::atomic::Ordering::SeqCst);
     pool.allocate(900 * MIB).unwrap();
+}
+
+fn an_ordered_free_that_the_driver_fails_is_tried_again(variant: Variant) {
+    let bench = variant.on(GIB);
+    let pool = bench.pool();
+    let address = pool.allocate_raw(100 * MIB, 0).unwrap();
+    bench.device.fail_nth_call(1, ErrorKind::Driver);
+    unsafe { pool.free_after(address, bench.device.stream().event()) }.unwrap();
+    let _ = pool.trim(0);
+    pool.trim(0).unwrap();
+    assert_eq!((pool.stats().failed_frees, pool.stats().held), (1, 0));
 }
