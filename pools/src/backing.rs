@@ -313,6 +313,10 @@ impl Backing {
         self.detours.any(detours::LEAKING)
     }
 
+    pub(crate) fn pause(&'static self, pause: &mut crate::fork::Pause) {
+        self.regions.pause(pause);
+    }
+
     pub(crate) fn regions(&self) -> Vec<Range> {
         self.regions
             .visit()

@@ -229,6 +229,7 @@ impl PoolBuilder {
         kind: &'static str,
         make: impl FnOnce(Arc<Backing>, &mut Defaults) -> Result<Parts>,
     ) -> Result<PoolHandle> {
+        crate::fork::prepare_for_forks();
         let name = self.name.as_deref().unwrap_or(kind);
         let mut defaults = Defaults::of(POOL, kind, name)?.with(&self.config)?;
         defaults.init(&EARLY, &mut self.limit)?;

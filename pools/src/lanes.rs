@@ -8,7 +8,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{LazyLock, OnceLock};
+use std::sync::{LazyLock, Mutex, OnceLock};
 
 use crate::ledger::{Ledger, Totals, Usage};
 use crate::lock::{Guard, LANE, Lock, STORE, Thread};
@@ -16,6 +16,9 @@ use crate::slab::{Cache, Parcel};
 
 const LANE_BITS: u32 = 6;
 const MOST_LANES: usize = 1 << LANE_BITS;
+
+/// Held while a lane is made, so that a fork can find them all.
+pub(crate) static ADDING: Mutex<()> = Mutex::new(());
 
 /// The most lanes that a pool has on this machine: twice its cores, from 8 to 64.
 pub fn lane_count() -> usize {
@@ -107,6 +110,7 @@ impl Lanes {
             self.totals.share();
             self.settle();
         }
+        let _adding = crate::owner::locked(&ADDING);
         self.lanes[number].get_or_init(|| {
             Box::new(Lane {
                 home: self.pool << LANE_BITS | number as u64,

@@ -14,6 +14,7 @@ mod classes;
 mod decay;
 mod detours;
 mod disjoint;
+mod fork;
 mod front;
 mod gate;
 mod handle;

@@ -70,6 +70,23 @@ impl Identity {
     }
 }
 
+/// Keeps pools from opening and closing until `pause` ends, and returns the open ones.
+///
+/// # Safety
+///
+/// The references are not used after that.
+pub(crate) unsafe fn pause(pause: &mut crate::fork::Pause) -> Vec<&'static Front> {
+    pause.keep(locked(&SPARE));
+    let all = locked(&ALL);
+    let open = Vec::from_iter(all.iter().filter_map(|&identity| {
+        pause.keep(locked(&identity.keeper));
+        // SAFETY: a pool is dropped only after `close`, which clears this and then takes that lock.
+        unsafe { identity.front.load(Acquire).as_ref() }
+    }));
+    pause.keep(all);
+    open
+}
+
 pub(crate) fn open_pools() -> Vec<PoolHandle> {
     locked(&ALL)
         .iter()

@@ -148,24 +148,35 @@ fn a_forked_child_can_use_pools_that_other_threads_left_idle() {
 }
 
 #[test]
-fn a_child_forked_while_other_threads_allocate_can_make_pools_of_its_own() {
+fn a_child_forked_while_other_threads_allocate_can_use_old_pools_and_new() {
     alone(|| {
         let (pools, stop) = (pools_on("host"), AtomicBool::new(false));
         let churn = |pool: &PoolHandle| {
-            drop([KIB, 5 * MIB].map(|size| pool.allocate(size).unwrap()));
+            (0..300).for_each(|_| drop(pool.allocate(KIB).unwrap()));
+            drop([100 * KIB, 5 * MIB].map(|size| pool.allocate(size).unwrap()));
             pool.trim(0).unwrap();
         };
-        pools.iter().for_each(churn);
+        let old = || pools.iter().for_each(churn);
+        let new = || pools_on("host").iter().for_each(churn);
+        old();
+        new();
         std::thread::scope(|scope| {
-            scope.spawn(|| {
-                pools
-                    .iter()
-                    .cycle()
-                    .take_while(|_| !stop.load(Relaxed))
-                    .for_each(churn)
+            for work in [&old as &(dyn Fn() + Sync), &old, &new] {
+                let stop = &stop;
+                scope.spawn(move || {
+                    while !stop.load(Relaxed) {
+                        work()
+                    }
+                });
+            }
+            let forks = scope.spawn(|| {
+                (0..60).for_each(|_| {
+                    fork(|| {
+                        old();
+                        new()
+                    })
+                })
             });
-            let forks = scope
-                .spawn(|| (0..100).for_each(|_| fork(|| pools_on("host").iter().for_each(churn))));
             let forked = forks.join();
             stop.store(true, Relaxed);
             forked.unwrap();
@@ -210,7 +221,8 @@ fn ten_thousand_pools_leave_host_memory_flat() {
 fn a_hundred_thousand_threads_leave_host_memory_flat() {
     alone(|| {
         let (pools, mut count) = (pools_on("sim"), Mutex::new(0u32));
-        assert_flat(100_000, || {
+        // Ten at a time, since each start waits for the scheduler.
+        assert_flat(10_000, || {
             let work = || {
                 let mut count = count.lock().unwrap();
                 *count += 1;
@@ -220,7 +232,13 @@ fn a_hundred_thousand_threads_leave_host_memory_flat() {
                     pools.each_ref().map(|pool| pool.allocate(KIB).unwrap()),
                 )
             };
-            std::thread::scope(|scope| drop(scope.spawn(work).join().unwrap()));
+            std::thread::scope(|scope| {
+                drop(
+                    [(); 10]
+                        .map(|()| scope.spawn(work))
+                        .map(|thread| thread.join().unwrap()),
+                );
+            });
         });
         assert_eq!(*count.get_mut().unwrap(), 110_000);
     });

@@ -43,6 +43,11 @@ pub(crate) struct Arena {
 }
 
 impl Arena {
+    pub fn pause(&'static self, pause: &mut crate::fork::Pause) {
+        self.large.contents.pause(pause);
+        self.slabs.contents.pause(pause);
+    }
+
     pub fn create(backing: Arc<Backing>, mut params: ArenaParams) -> Result<Engine<Self>> {
         params.resolve(backing.provider())?;
         let smallest = params.min_block.unwrap_or(1);

@@ -82,6 +82,10 @@ impl Disjoint {
         ))
     }
 
+    pub fn pause(&'static self, pause: &mut crate::fork::Pause) {
+        self.buckets.iter().for_each(|bucket| bucket.pause(pause));
+    }
+
     fn backing(&self) -> &Backing {
         &self.proxy.backing
     }

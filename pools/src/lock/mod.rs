@@ -17,8 +17,9 @@ use std::time::Duration;
 use crossbeam_utils::Backoff;
 use usmpool_providers::os;
 
+use crate::fork::Pause;
 use seat::Seat;
-pub(crate) use seat::Thread;
+pub(crate) use seat::{Thread, pause_seats};
 
 /// Locks are taken in rising rank, and never two of one rank. None is held in a call to a provider.
 pub(crate) const ORDER: usize = 0;
@@ -114,6 +115,11 @@ impl<T, const RANK: usize> Lock<T, RANK> {
                 }
             }
         }
+    }
+
+    /// Locks until `pause` ends. Not through the bias: a seat has room for one lock of each rank.
+    pub fn pause(&'static self, pause: &mut Pause) {
+        pause.keep(self.wait(VISITED));
     }
 
     pub fn get_mut(&mut self) -> &mut T {

@@ -74,6 +74,10 @@ impl Thread {
 
 static VACANT: Mutex<Vec<&'static Seat>> = Mutex::new(Vec::new());
 
+pub(crate) fn pause_seats(pause: &mut crate::fork::Pause) {
+    pause.keep(crate::owner::locked(&VACANT));
+}
+
 struct Lease(&'static Seat);
 
 impl Lease {

@@ -258,6 +258,10 @@ impl<D: Detail> Map<D> {
         self.writer.lock().spare[span.detail.capacity().ilog2() as usize].push(span);
     }
 
+    pub fn pause(&'static self, pause: &mut crate::fork::Pause) {
+        self.writer.pause(pause);
+    }
+
     pub fn remove(&self, span: &'static Span<D>) {
         self.hide(span);
         self.recycle(span);

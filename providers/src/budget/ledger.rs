@@ -1,12 +1,8 @@
 //! Bytes held and bytes promised, against a ceiling. Hard limits and device budgets both use it.
-//!
-//! The loom model compiles this file on its own, so it names nothing but its parent's `sync`.
 
-use std::sync::PoisonError;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-
-use super::sync::{AtomicU64, Condvar, Mutex, MutexGuard};
 
 /// How long a request waits for others' driver calls to end. A provider that re-enters would
 /// otherwise wait for itself.
@@ -41,6 +37,8 @@ struct Promises {
     closed: u64,
     /// What may be taken, in whole pages, without another look at the free figure.
     credit: u64,
+    /// The most that has been held.
+    peak: u64,
     waiters: u32,
 }
 
@@ -80,7 +78,7 @@ impl Ledger {
     /// The largest reservation that would be granted now.
     pub fn room(&self, bounds: Bounds, free: Option<u64>) -> u64 {
         let promises = self.lock();
-        self.room_at_rest(bounds, free)
+        self.room_at_rest(&promises, bounds, free)
             .saturating_sub(promises.open)
     }
 
@@ -113,7 +111,7 @@ impl Ledger {
 
             let unseen = promises.closed.wrapping_sub(closed_before);
             let surely_free = free.map(|free| free.saturating_sub(unseen));
-            let room = self.room_at_rest(bounds, surely_free);
+            let room = self.room_at_rest(&promises, bounds, surely_free);
             let left = room.checked_sub(promises.open.saturating_add(bytes));
             promises.credit = left.unwrap_or(0);
             if left.is_some() {
@@ -122,7 +120,7 @@ impl Ledger {
             let refusal = Err(room.saturating_sub(promises.open));
             rereads += 1;
             let undone = free.map(|free| free.saturating_add(promises.open).saturating_add(unseen));
-            if bytes > self.room_at_rest(bounds, undone) || rereads > REREADS {
+            if bytes > self.room_at_rest(&promises, bounds, undone) || rereads > REREADS {
                 return refusal;
             }
             if promises.open > 0 {
@@ -143,9 +141,14 @@ impl Ledger {
         })
     }
 
-    fn room_at_rest(&self, bounds: Bounds, free: Option<u64>) -> u64 {
-        let spare = free.map_or(u64::MAX, |free| free.saturating_sub(bounds.headroom));
-        bounds.ceiling.saturating_sub(self.held()).min(spare)
+    /// Headroom is there to be used. So that the driver's using some does not forbid taking back what
+    /// was just freed, growth up to the old peak has to leave only half.
+    fn room_at_rest(&self, promises: &Promises, bounds: Bounds, free: Option<u64>) -> u64 {
+        let held = self.held();
+        let leaving = |headroom| free.map_or(u64::MAX, |free| free.saturating_sub(headroom));
+        let regrowth = leaving(bounds.headroom / 2).min(promises.peak.saturating_sub(held));
+        let spare = leaving(bounds.headroom).max(regrowth);
+        bounds.ceiling.saturating_sub(held).min(spare)
     }
 
     /// Ends a reservation of `promised` bytes with a charge of `kept`, and returns what is held.
@@ -156,7 +159,13 @@ impl Ledger {
         if promises.waiters > 0 {
             self.settled.notify_all();
         }
-        self.add(kept)
+        let held = self.add(kept);
+        promises.peak = promises.peak.max(held);
+        held
+    }
+
+    pub fn pause(&self) -> impl Sized {
+        self.lock()
     }
 
     fn lock(&self) -> MutexGuard<'_, Promises> {

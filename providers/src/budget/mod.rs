@@ -14,11 +14,6 @@ use crate::Device;
 use crate::handle::Shared;
 use crate::unwind::lock;
 
-mod sync {
-    pub use std::sync::atomic::AtomicU64;
-    pub use std::sync::{Condvar, Mutex, MutexGuard};
-}
-
 static BUDGETS: Mutex<Vec<Weak<Budget>>> = Mutex::new(Vec::new());
 
 /// A device's memory, less headroom for its driver.

@@ -131,6 +131,10 @@ impl PoolList {
         self.entries().map(each).fold(0, u64::saturating_add)
     }
 
+    pub fn pause(&self) -> impl Sized {
+        lock(&self.0)
+    }
+
     fn entries(&self) -> std::vec::IntoIter<Arc<Entry>> {
         Vec::from_iter(lock(&self.0).by_age.values().cloned()).into_iter()
     }

@@ -81,6 +81,10 @@ impl Accounts {
         }
     }
 
+    pub fn pause(&self) -> impl Sized {
+        self.ledger.pause()
+    }
+
     fn footprint(&self, size: u64) -> u64 {
         size.checked_next_multiple_of(self.unit).unwrap_or(size)
     }

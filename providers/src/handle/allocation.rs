@@ -9,7 +9,7 @@ use usmpool_ctl::Bytes;
 use super::accounts::Charge;
 use super::{ProviderHandle, Shared};
 use crate::unwind::lock;
-use crate::{Address, Error, ErrorKind, FreePolicy, Result};
+use crate::{Address, Chunk, Error, ErrorKind, FreePolicy, Result};
 
 /// No machine has more, and the sum of a size, an alignment and a page stays far from overflow.
 const LARGEST_EVER: u64 = 1 << 60;
@@ -23,7 +23,13 @@ pub(super) struct Padding {
     /// The driver's address and size, by the aligned address.
     padded: Mutex<BTreeMap<Address, (Address, u64)>>,
     /// Memory whose free failed, and which nobody else will free.
-    abandoned: Mutex<Vec<(Address, u64)>>,
+    abandoned: Mutex<Vec<(Abandoned, u64)>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Abandoned {
+    Allocation(Address),
+    Chunk(Chunk),
 }
 
 impl Padding {
@@ -34,6 +40,10 @@ impl Padding {
             padded: Mutex::default(),
             abandoned: Mutex::default(),
         }
+    }
+
+    pub fn pause(&self) -> impl Sized {
+        (lock(&self.padded), lock(&self.abandoned))
     }
 
     fn insert(&self, aligned: Address, whole: (Address, u64)) {
@@ -299,17 +309,28 @@ impl Shared {
     unsafe fn abandon(&self, address: Address, size: u64, policy: FreePolicy) {
         // SAFETY: the caller's promise.
         if unsafe { self.free(address, size, policy) }.is_err() {
-            lock(&self.padding.abandoned).push((address, size));
+            self.retry_later(Abandoned::Allocation(address), size);
         }
+    }
+
+    pub(super) fn retry_later(&self, memory: Abandoned, size: u64) {
+        lock(&self.padding.abandoned).push((memory, size));
     }
 
     /// Returns the bytes freed.
     pub(super) fn retry_abandoned(&self) -> u64 {
         let mut waiting = std::mem::take(&mut *lock(&self.padding.abandoned));
         let mut freed = 0;
-        waiting.retain(|&(address, size)| {
+        waiting.retain(|&(memory, size)| {
             // SAFETY: the owner gave it up, and its free failed, so it is still allocated.
-            let failed = unsafe { self.free(address, size, self.free_policy()) }.is_err();
+            let failed = unsafe {
+                match memory {
+                    Abandoned::Allocation(address) => {
+                        self.free(address, size, self.free_policy()).is_err()
+                    }
+                    Abandoned::Chunk(chunk) => self.destroy_chunk(chunk, size).is_err(),
+                }
+            };
             freed += if failed { 0 } else { size };
             failed
         });

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ProviderHandle;
 use super::accounts::Charge;
+use super::allocation::Abandoned;
+use super::{ProviderHandle, Shared};
 use crate::{Address, Chunk, Error, ErrorKind, FreePolicy, Result, VirtualMemory};
 
 impl ProviderHandle {
@@ -40,17 +41,17 @@ impl ProviderHandle {
     /// The range is reserved and unmapped.
     pub unsafe fn map_new(&self, address: Address, size: u64) -> Result<Chunk> {
         self.check_granular(size)?;
-        self.0.charged(Charge::exactly(size), || {
-            let chunk = self.uncounted(|memory| memory.create(size))?;
-            // SAFETY: the caller's promise, and the chunk is new.
-            let mapped = self.uncounted(|memory| unsafe { memory.map(address, size, chunk) });
-            if mapped.is_err() {
-                // SAFETY: a failed map changes nothing, so the chunk is not mapped.
-                let undone = self.uncounted(|memory| unsafe { memory.destroy(chunk, size) });
-                undone.unwrap_or_else(|error| self.0.note_failed_free(size, &error));
-            }
-            mapped.map(|()| chunk)
-        })
+        let create = || self.0.uncounted(|memory| memory.create(size));
+        let chunk = self.0.charged(Charge::exactly(size), create)?;
+        // SAFETY: the caller's promise, and the chunk is new.
+        let mapped = self
+            .0
+            .uncounted(|memory| unsafe { memory.map(address, size, chunk) });
+        // SAFETY: a failed map changes nothing, so the chunk is not mapped.
+        if mapped.is_err() && unsafe { self.destroy_chunk(chunk, size) }.is_err() {
+            self.0.retry_later(Abandoned::Chunk(chunk), size);
+        }
+        mapped.map(|()| chunk)
     }
 
     /// Maps a chunk that [`unmap`](Self::unmap) left; one provider call.
@@ -81,22 +82,19 @@ impl ProviderHandle {
     /// The chunk is live, of `size` bytes, and not mapped.
     pub unsafe fn destroy_chunk(&self, chunk: Chunk, size: u64) -> Result<()> {
         // SAFETY: the caller's promise.
-        let destroyed = self.uncounted(|memory| unsafe { memory.destroy(chunk, size) });
-        destroyed.inspect_err(|error| self.0.note_failed_free(size, error))?;
-        self.0.discharge(Charge::exactly(size));
-        Ok(())
+        unsafe { self.0.destroy_chunk(chunk, size) }
     }
 
     /// The free policy's wait, before a batch of `unmap`s that no event vouches for.
     pub fn wait_before_unmap(&self) -> Result<()> {
         match self.free_policy() {
             FreePolicy::Immediate => Ok(()),
-            _ => self.uncounted(|memory| memory.wait_idle()),
+            _ => self.0.uncounted(|memory| memory.wait_idle()),
         }
     }
 
     fn check_granular(&self, size: u64) -> Result<()> {
-        let granularity = self.uncounted(|memory| Ok(memory.granularity()))?;
+        let granularity = self.0.uncounted(|memory| Ok(memory.granularity()))?;
         if size == 0 || !size.is_multiple_of(granularity) {
             let message = format!("{size} bytes is not a positive multiple of {granularity}");
             return Err(Error::new(ErrorKind::InvalidArgument, message));
@@ -106,15 +104,26 @@ impl ProviderHandle {
 
     fn counted<T>(&self, call: impl FnOnce(&dyn VirtualMemory) -> Result<T>) -> Result<T> {
         self.0.accounts.driver_calls.fetch_add(1, Relaxed);
-        self.uncounted(call)
+        self.0.uncounted(call)
+    }
+}
+
+impl Shared {
+    /// # Safety
+    ///
+    /// As for [`ProviderHandle::destroy_chunk`].
+    pub(super) unsafe fn destroy_chunk(&self, chunk: Chunk, size: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let destroyed = self.uncounted(|memory| unsafe { memory.destroy(chunk, size) });
+        destroyed.inspect_err(|error| self.note_failed_free(size, error))?;
+        self.discharge(Charge::exactly(size));
+        Ok(())
     }
 
     fn uncounted<T>(&self, call: impl FnOnce(&dyn VirtualMemory) -> Result<T>) -> Result<T> {
-        self.0
-            .backend
-            .call(|backend| match backend.virtual_memory() {
-                Some(memory) => call(memory),
-                None => Err(Error::unsupported("virtual memory", &self.info().driver)),
-            })
+        self.backend.call(|backend| match backend.virtual_memory() {
+            Some(memory) => call(memory),
+            None => Err(Error::unsupported("virtual memory", &self.info.driver)),
+        })
     }
 }

@@ -16,7 +16,7 @@ pub use builder::ProviderBuilder;
 pub use pressure::PressureHook;
 
 use crate::budget::{Budget, PoolList};
-use crate::unwind::catch_panic;
+use crate::unwind::{catch_panic, lock};
 use crate::{FreePolicy, Provider, ProviderInfo, Result};
 
 const NO_LIMIT: u64 = u64::MAX;
@@ -145,6 +145,19 @@ impl ProviderHandle {
     /// Sets the bytes left to the driver, for every provider of this device, if it has a budget.
     pub fn set_headroom(&self, bytes: u64) {
         self.0.set_headroom(bytes);
+    }
+
+    /// Holds the handle's locks until the result is dropped, so that a `fork` copies none in use.
+    #[doc(hidden)]
+    pub fn pause(&self) -> impl Sized {
+        let Shared {
+            accounts,
+            padding,
+            pools,
+            hook,
+            ..
+        } = &*self.0;
+        (accounts.pause(), padding.pause(), pools.pause(), lock(hook))
     }
 }
 

@@ -3,6 +3,7 @@
 mod barrier;
 mod exit;
 pub(crate) mod file;
+mod fork;
 mod memory;
 pub(crate) mod numa;
 mod process;
@@ -15,6 +16,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub use barrier::{has_process_barrier, process_barrier};
 pub use exit::at_exit;
+pub use fork::around_fork;
 pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
 pub use process::{file_of_process, lend_file};
 

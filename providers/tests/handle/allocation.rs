@@ -120,6 +120,11 @@ fn a_failed_mapping_rolls_back() {
         provider.map_new(range, size).unwrap_err();
         assert_eq!((provider.room(), device.counters().used), (GIB, 0));
 
+        device.fail_next(SimCall::Map, 1, ErrorKind::Driver);
+        device.fail_next(SimCall::Destroy, 1, ErrorKind::Driver);
+        provider.map_new(range, size).unwrap_err();
+        assert_eq!(provider.release(size, Effort::Idle), size);
+
         let chunk = provider.map_new(range, size).unwrap();
         provider.unmap(range, size).unwrap();
         assert_eq!(provider.room(), GIB - size);
@@ -131,7 +136,7 @@ fn a_failed_mapping_rolls_back() {
         provider.release_range(range, 8 * GIB).unwrap();
     }
     assert_eq!((provider.room(), device.misuse()), (GIB, vec![]));
-    assert_eq!(provider.stats().driver_calls, 7);
+    assert_eq!(provider.stats().driver_calls, 8);
 }
 
 struct Panicking(ProviderInfo);

@@ -102,3 +102,20 @@ fn a_dropped_provider_gives_up_its_share() {
     drop(sibling);
     assert_eq!(provider.room(), GIB);
 }
+
+#[test]
+fn what_was_freed_can_be_taken_again_although_the_driver_used_some_headroom() {
+    let device = SimDevice::new(SimConfig::with_capacity(GIB));
+    let provider = device.handle(MemoryKind::Device).unwrap();
+    let size = provider.room();
+    for (used_by_driver, fits) in [(MIB, true), (16 * MIB, true), (17 * MIB, false)] {
+        let address = provider.allocate(size, 0).unwrap();
+        device.set_foreign_bytes(used_by_driver);
+        unsafe { provider.free(address, size) }.unwrap();
+        assert_eq!(
+            (provider.fits(size), provider.fits(size + 1)),
+            (fits, false)
+        );
+    }
+    provider.allocate(size, 0).unwrap_err();
+}

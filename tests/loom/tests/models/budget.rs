@@ -1,15 +1,8 @@
-//! The budget's ledger, compiled from its own source over loom's primitives.
+//! The ledger behind budgets and hard limits.
 
-#[path = "../../../../providers/src/budget/ledger.rs"]
-mod ledger;
-
-mod sync {
-    pub use loom::sync::atomic::AtomicU64;
-    pub use loom::sync::{Condvar, Mutex, MutexGuard};
-}
-
-use ledger::{Bounds, Ledger};
 use loom::sync::{Arc, Mutex};
+
+use crate::copied::ledger::{Bounds, Ledger};
 
 const HEADROOM: u64 = 16;
 
@@ -80,9 +73,7 @@ fn race(device: &Arc<Device>, requests: &[(u64, bool)]) -> Vec<bool> {
 /// Explores `test` with and without a free figure from the driver.
 fn explore(usable: u64, test: fn(Arc<Device>)) {
     for foreign in [None, Some(500)] {
-        let mut model = loom::model::Builder::new();
-        model.preemption_bound = Some(3);
-        model.check(move || test(Device::new(usable, foreign)));
+        crate::explore(move || test(Device::new(usable, foreign)));
     }
 }
 
@@ -120,6 +111,8 @@ fn a_free_beside_an_allocation_leaves_exact_accounts() {
         let won = device.allocate(150, false);
         freed.join().unwrap();
         assert!(won || device.allocate(150, false));
-        assert_eq!((device.ledger.held(), device.room()), (150, 110));
+        assert_eq!(device.ledger.held(), 150);
+        // Both may have been charged for a moment, and room below the peak includes half the headroom.
+        assert!([110, 110 + HEADROOM / 2].contains(&device.room()));
     });
 }
