@@ -1,7 +1,7 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Barrier};
 
-use usmpool::host::OsMemory;
+use usmpool::host::{FileMemory, OsMemory, Protection, Visibility};
 use usmpool::{
     Address, Error, ErrorKind, FreePolicy, Ipc, PoolKind, Provider, ProviderHandle, ProviderInfo,
     Result, ipc,
@@ -187,4 +187,24 @@ fn unused_mappings_make_room_before_an_open_is_refused() {
     assert_eq!(open(1).unwrap_err().kind(), ErrorKind::OutOfHostMemory);
     drop(first);
     open(1).unwrap();
+}
+
+#[test]
+fn a_new_allocation_at_an_old_address_replaces_its_mapping() {
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let memory = FileMemory::file(&file, Protection::READ_WRITE, Visibility::Shared).unwrap();
+    let provider = ProviderHandle::new(memory).unwrap();
+    let (pool, importer) = (
+        pool_on(&provider, PoolKind::Proxy),
+        ipc::Importer::new(&provider),
+    );
+    let addresses = [4096, 1 << 20, 8192].map(|size| {
+        let block = pool.allocate(size).unwrap();
+        let opened = importer
+            .open(&ipc::export(block.address()).unwrap())
+            .unwrap();
+        assert_eq!((opened.available(), importer.mapped()), (size, 1));
+        block.address()
+    });
+    assert_eq!(addresses, [addresses[0]; 3]);
 }

@@ -29,6 +29,10 @@ const EXTENTS: Shape = Shape {
     steps: 200_000,
 };
 
+const fn medium(steps: usize) -> Shape {
+    Shape { steps, ..MEDIUM }
+}
+
 const fn times(steps: usize) -> Shape {
     Shape { steps, ..FEW }
 }
@@ -87,51 +91,39 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
             },
         );
     }
-    for (name, shape) in [
-        ("small", FEW),
-        (
-            "medium",
-            Shape {
-                steps: 10_000,
-                ..MEDIUM
-            },
-        ),
-    ] {
-        cases.on_pool(
-            format!("arena-zeroed-{name}"),
-            Kind::Arena,
-            shape,
-            |pool, shape, meter| {
-                replace(pool, shape, meter, 2, |pool, block, size| {
-                    pool.free(block);
-                    pool.allocate_zeroed(size)
-                });
-            },
-        );
-        cases.on_pool(
-            format!("arena-reallocate-{name}"),
-            Kind::Arena,
-            shape,
-            |pool, shape, meter| {
-                replace(pool, shape, meter, 1, Pool::reallocate);
-            },
-        );
+    for (name, shape) in [("small", FEW), ("medium", medium(10_000))] {
+        let name = |verb| format!("arena-{verb}-{name}");
+        cases.on_pool(name("zeroed"), Kind::Arena, shape, zero);
+        cases.on_pool(name("grow"), Kind::Arena, shape, grow);
+        cases.on_pool(name("reallocate"), Kind::Arena, shape, resize);
     }
-    for (name, kind, shape) in [
-        (
-            "proxy",
-            Kind::Proxy,
-            Shape {
-                steps: 20_000,
-                ..MEDIUM
-            },
-        ),
-        ("arena-million-extents", Kind::Arena, EXTENTS),
-    ] {
-        cases.on_pool(name, kind, shape, |pool, shape, meter| {
-            churn(pool, shape, 1, meter)
-        });
-    }
+    cases.on_pool("proxy", Kind::Proxy, medium(20_000), churn_alone);
+    cases.on_pool("arena-million-extents", Kind::Arena, EXTENTS, churn_alone);
+}
+
+fn churn_alone(pool: &impl Pool, shape: Shape, meter: &Meter) {
+    churn(pool, shape, 1, meter);
+}
+
+fn zero(pool: &impl Pool, shape: Shape, meter: &Meter) {
+    replace(pool, shape, meter, 2, |pool, block, size| {
+        pool.free(block);
+        pool.allocate_zeroed(size)
+    });
+}
+
+/// Doubles each new block twice, which makes every pool copy.
+fn grow(pool: &impl Pool, shape: Shape, meter: &Meter) {
+    replace(pool, shape, meter, 4, |pool, block, size| {
+        pool.free(block);
+        let half = pool.reallocate(pool.allocate(size / 4), size / 2);
+        pool.reallocate(half, size)
+    });
+}
+
+/// Resizes to random sizes. A pool that never shrinks a block soon has nothing to do.
+fn resize(pool: &impl Pool, shape: Shape, meter: &Meter) {
+    replace(pool, shape, meter, 1, Pool::reallocate);
 }
 
 pub fn queries<L: Library>(cases: &mut Cases<L>) {

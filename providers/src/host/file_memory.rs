@@ -80,7 +80,8 @@ impl FileMemory {
     }
 
     /// Over the first `size` bytes of the DAX device at `path`, such as `/dev/dax0.0`. A regular
-    /// file of that length can stand in for one. The memory is shared.
+    /// file of that length can stand in for one. The memory is shared, and every provider on
+    /// one device hands out the same bytes: let only one of them allocate.
     pub fn dax(path: impl AsRef<Path>, size: u64, protection: Protection) -> Result<Self> {
         let path = path.as_ref();
         let named = NamedFile::new(file::open(path, Access::Write)?, path)?;

@@ -9,8 +9,6 @@ mod os_memory;
 mod shared_pages;
 mod topology;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 use usmpool_ctl::{Kind, PROVIDER};
 
 pub use file_handle::exported_size;
@@ -21,6 +19,7 @@ pub use os_memory::{OsMemory, OsMemoryParams};
 pub use topology::{Memspace, Memtarget, Node, Topology};
 
 pub use crate::os::Protection;
+use crate::unwind::lock;
 use crate::{Address, Error, ErrorKind, MemoryKind, ProviderInfo, os};
 
 /// Who sees what is written to memory.
@@ -43,11 +42,6 @@ fn host_info(backend: &'static str, driver: String, protection: Protection) -> P
         max_alignment: 1 << 63,
         ..ProviderInfo::new(backend, MemoryKind::Host)
     }
-}
-
-/// No code under these locks panics, so poison says nothing about the data.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cold]

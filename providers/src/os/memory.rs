@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::ptr::null_mut;
 
+use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use super::failed;
@@ -149,8 +150,14 @@ unsafe fn map_at(
             }
         }
     };
-    let pointer =
-        mapped.map_err(|errno| failed("mmap", errno, format_args!("mapping {size} bytes")))?;
+    let pointer = mapped.map_err(|errno| match errno {
+        Errno::NOMEM if size > physical_memory() => {
+            let message = format_args!("{size} bytes are more than this machine has");
+            Error::new(ErrorKind::TooLarge, message)
+                .with_native("mmap", errno.raw_os_error().into())
+        }
+        _ => failed("mmap", errno, format_args!("mapping {size} bytes")),
+    })?;
     Address::from_ptr(pointer).ok_or_else(|| Error::new(ErrorKind::Driver, "mmap returned null"))
 }
 

@@ -51,7 +51,10 @@ fn a_request_beyond_the_disk_is_refused_and_takes_nothing() {
     let (_directory, path) = scratch();
     let file = open(&path, Visibility::Shared);
     for size in [1 << 45, 1 << 56] {
-        assert_eq!(refusal(file.allocate(size, 1)), ErrorKind::OutOfHostMemory);
+        assert!(matches!(
+            refusal(file.allocate(size, 1)),
+            ErrorKind::OutOfHostMemory | ErrorKind::TooLarge
+        ));
     }
     filled(&file, 1, 1);
     assert_eq!(fs::metadata(&path).unwrap().len(), 2 * MIB);

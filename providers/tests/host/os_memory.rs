@@ -49,14 +49,14 @@ fn allocations_are_aligned_and_zeroed() {
 #[test]
 fn impossible_requests_are_errors() {
     let error = OsMemory::new().allocate(1 << 56, 1).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::OutOfHostMemory);
+    assert_eq!(error.kind(), ErrorKind::TooLarge);
     assert_eq!(
         error.native().map(|native| (native.call, native.code)),
         Some(("mmap", libc::ENOMEM.into()))
     );
     assert_eq!(
         refusal(OsMemory::new().allocate(1, 1 << 63)),
-        ErrorKind::OutOfHostMemory
+        ErrorKind::TooLarge
     );
     assert_eq!(
         refusal(shared(None).unwrap().allocate(1 << 45, 1)),
