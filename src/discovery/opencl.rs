@@ -1,4 +1,4 @@
-//! OpenCL devices of every platform, GPUs first. Each opening makes a context of its own.
+//! OpenCL devices of every platform, GPUs first. A device's providers share one context.
 
 use usmpool_providers::opencl::{self, OpenClContext, OpenClDevice, OpenClMemory, OpenClProvider};
 use usmpool_providers::{MemoryKind, ProviderBuilder, ProviderHandle, Result};
@@ -40,7 +40,7 @@ pub(super) const DRIVER: Driver = Driver {
 };
 
 fn open(number: usize, memory: OpenClMemory) -> Result<ProviderBuilder> {
-    let context = OpenClContext::new(pick(DRIVER.name, &opencl::devices()?, number)?)?;
+    let context = OpenClContext::shared(pick(DRIVER.name, &opencl::devices()?, number)?)?;
     Ok(ProviderHandle::builder(OpenClProvider::new(
         &context, memory,
     )?))

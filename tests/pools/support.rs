@@ -121,6 +121,9 @@ pub static PRESENT: LazyLock<Vec<String>> = LazyLock::new(|| {
     if let Some(driver) = usmpool_rig::Driver::get() {
         driver.assert_loaded();
     }
+    // NVIDIA's contexts take most of a second to make, so each is kept from one test to the next.
+    let on_nvidia = ["cuda", "opencl-svm"].map(discovery::builder);
+    std::mem::forget(on_nvidia);
     present
 });
 

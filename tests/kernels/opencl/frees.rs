@@ -1,22 +1,27 @@
 //! Free policies and queue order, with kernels, under no pool.
 
+use usmpool::ProviderHandle;
 use usmpool::opencl::OpenClContext;
 
 use super::rig::{DEVICE, KernelQueue, OpenCl};
 use crate::gpu::{Gpu, MIB, Queue, check_deferred_free, check_ordering};
+
+fn check_blocking_free(provider: &ProviderHandle, queue: &dyn Queue) {
+    let address = provider.allocate(2 * MIB, 0).unwrap();
+    let gate = queue.gate();
+    // Inside the allocation, as a pooled block is.
+    queue.fill(address.offset(MIB), MIB, 1);
+    // SAFETY: allocated above.
+    gate.blocks(|| unsafe { provider.free(address, 2 * MIB) }.unwrap());
+    queue.finish();
+}
 
 #[test]
 #[ignore = "needs a driver"]
 fn a_blocking_free_waits_for_a_queued_kernel() {
     OpenCl::on_each_memory(|gpu| {
         let (provider, queue) = (gpu.provider(), gpu.queue());
-        let address = provider.allocate(2 * MIB, 0).unwrap();
-        let gate = queue.gate();
-        // Inside the allocation, as a pooled block is.
-        queue.fill(address.offset(MIB), MIB, 1);
-        // SAFETY: allocated above.
-        gate.blocks(|| unsafe { provider.free(address, 2 * MIB) }.unwrap());
-        queue.finish();
+        check_blocking_free(&provider, &*queue);
     });
 }
 
@@ -30,12 +35,7 @@ fn a_blocking_free_of_usm_waits_for_a_queue_that_we_do_not_know() {
         let mut queue = KernelQueue::on(runtime.context.new_queue().unwrap());
         queue.passes_usm = true;
         let provider = OpenCl::adopt(runtime.memory).provider();
-        let address = provider.allocate(2 * MIB, 0).unwrap();
-        let gate = queue.gate();
-        queue.fill(address.offset(MIB), MIB, 1);
-        // SAFETY: allocated above.
-        gate.blocks(|| unsafe { provider.free(address, 2 * MIB) }.unwrap());
-        queue.finish();
+        check_blocking_free(&provider, &queue);
     });
 }
 
