@@ -24,6 +24,7 @@ pub struct Builtin {
     pub family: Family,
     pub direct: Direct,
     name: CString,
+    page_size: usize,
 }
 
 /// Parameters that make a back end.
@@ -84,14 +85,7 @@ pub fn is_unchanged(ops: &Ops) -> bool {
 
 impl Builtin {
     fn fail(&self, action: Action) -> impl Fn(Error) -> Status {
-        move |error| {
-            log::error!("{error}");
-            errors::report(self.family, action, &error)
-        }
-    }
-
-    fn page_size(&self) -> usize {
-        self.family.page_size(self.direct.memory.info())
+        move |error| errors::report(self.family, action, &error)
     }
 
     pub fn level_zero(&self) -> Option<&LevelZeroProvider> {
@@ -187,7 +181,13 @@ unsafe extern "C" fn initialize<P: Params>(params: Pointer, out: Out<'_, Own>) -
                 .name(name.to_string_lossy())
                 .relaxed_limits(true)
                 .build()?;
+            let page_size = match memory.backend() {
+                Some(provider) => level_zero::probe_page_size(provider)
+                    .map_err(|error| errors::report(P::FAMILY, Action::Other, &error))?,
+                None => P::FAMILY.page_size(memory.info()),
+            };
             Ok(State::new(Builtin {
+                page_size,
                 family: P::FAMILY,
                 direct: Direct::new(memory),
                 name,
@@ -212,7 +212,7 @@ callbacks!(
 
     fn alloc(state: Own, size: usize, align: usize, out: Out<'_, Pointer>) -> Outcome {
         let this = state.get()?;
-        let (direct, page) = (&this.direct, this.page_size());
+        let (direct, page) = (&this.direct, this.page_size);
         put(out, || {
             match this.family {
                 Family::Os
@@ -235,7 +235,7 @@ callbacks!(
             return Ok(());
         }
         // A caller that frees a part of its mapping would lose the rest.
-        let pages = |bytes: usize| bytes.div_ceil(this.page_size());
+        let pages = |bytes: usize| bytes.div_ceil(this.page_size);
         let whole = |held| pages(held) <= pages(size);
         ensure(size == 0 || this.family.is_gpu() || this.direct.size_of(block).is_none_or(whole))?;
         // SAFETY: the caller's promise.
@@ -249,7 +249,7 @@ callbacks!(
     }
 
     fn recommended_page_size(state: Own, _size: usize, out: Out<'_, usize>) -> Outcome {
-        put(out, || Ok(state.get()?.page_size()))
+        put(out, || Ok(state.get()?.page_size))
     }
 
     fn min_page_size(state: Own, block: Pointer, out: Out<'_, usize>) -> Outcome {
@@ -260,7 +260,7 @@ callbacks!(
                     .page_size_at(block)
                     .map_err(this.fail(Action::Other))?
                     as usize),
-                None => Ok(this.page_size()),
+                None => Ok(this.page_size),
             }
         })
     }

@@ -42,6 +42,7 @@ pub(super) fn forget(provider: *const Provider) {
 
 /// The code that UMF's provider of this family gives, with the native error stored if there is one.
 pub(super) fn report(family: Family, action: Action, error: &Error) -> Status {
+    log::error!("{error}");
     let (code, heading) = match family.verdict(action, error) {
         Verdict::Plain(status) => return status,
         Verdict::Native(code, heading) => (code, heading),

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_uint};
 
 use usmpool::level_zero::sys::{ze_context_handle_t, ze_device_handle_t};
 use usmpool::level_zero::{LevelZeroContext, LevelZeroMemory, LevelZeroProvider, Loader};
-use usmpool::{FreePolicy, MemoryKind, ProviderBuilder, ProviderHandle};
+use usmpool::{FreePolicy, MemoryKind, Provider as _, ProviderBuilder, ProviderHandle};
 
 use super::builtin::Open;
 use super::family::memory_kind;
@@ -36,6 +36,15 @@ fn loader() -> usmpool::Result<Loader> {
         Some(name) => unsafe { Loader::named(&name) },
         None => Loader::system(),
     }
+}
+
+/// Only an allocation shows the driver's page size. It is freed at once, and counts nowhere.
+pub fn probe_page_size(provider: &LevelZeroProvider) -> usmpool::Result<usize> {
+    let probe = provider.allocate(1, 1)?;
+    let size = provider.page_size_at(probe);
+    // SAFETY: nobody has seen the allocation.
+    unsafe { provider.free(probe, 1, FreePolicy::Immediate) }?;
+    Ok(size? as usize)
 }
 
 impl Open for LevelZero {

@@ -174,18 +174,17 @@ impl Provider {
     #[cold]
     pub fn explain(&self, action: Action, error: &usmpool::Error) -> Status {
         use usmpool::ErrorKind::{InvalidAlignment, InvalidArgument, InvalidPointer, Unsupported};
-        log::error!("{error}");
-        let refused_by_pool = matches!(
-            error.kind(),
-            InvalidAlignment | InvalidArgument | InvalidPointer | Unsupported
-        );
-        if refused_by_pool && error.native().is_none() {
-            return Status::of(error);
+        let refused_by_pool = error.native().is_none()
+            && matches!(
+                error.kind(),
+                InvalidAlignment | InvalidArgument | InvalidPointer | Unsupported
+            );
+        if !refused_by_pool {
+            errors::blame(self);
         }
-        errors::blame(self);
         match self.builtin() {
-            Some(builtin) => errors::report(builtin.family, action, error),
-            None => plugin::status_of(error),
+            Some(builtin) if !refused_by_pool => errors::report(builtin.family, action, error),
+            _ => plugin::status_of(error),
         }
     }
 

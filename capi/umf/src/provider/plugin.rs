@@ -44,6 +44,7 @@ pub fn wrap(instance: &Arc<Instance>, name: &str) -> Outcome<ProviderHandle> {
 
 /// The table's own result if it failed, and otherwise the code of our refusal.
 pub fn status_of(error: &Error) -> Status {
+    log::error!("{error}");
     let native = error.native().filter(|native| native.call == TABLE);
     native.map_or_else(|| Status::of(error), |native| Status(native.code as u32))
 }
