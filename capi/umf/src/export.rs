@@ -56,9 +56,12 @@ impl Return for Outcome {
     }
 }
 
+/// It can't unwind, which spares the simplest exports a landing pad and the registers saved for it.
 #[cold]
-fn note(function: &str, status: Status) -> Status {
-    log::debug!(target: function, "returns {}", status.0);
+#[inline(never)]
+#[expect(improper_ctypes_definitions)]
+extern "C" fn note(function: &str, status: Status) -> Status {
+    let _ = catch_unwind(|| log::debug!(target: function, "returns {}", status.0));
     status
 }
 

@@ -12,8 +12,8 @@ const MAX_OPEN: &str = "UMF_MAX_OPENED_IPC_HANDLES";
 
 pub fn handle_size(pool: &Pool) -> Outcome<usize> {
     // The provider has its own code for memory that can't be shared.
-    pool.provider.ipc_size()?;
-    ipc::handle_size(&pool.memory).or(Err(Status::INVALID_ARGUMENT))
+    ipc::handle_size(&pool.memory)
+        .or_else(|_| pool.provider.ipc_size().and(Err(Status::INVALID_ARGUMENT)))
 }
 
 fn importer(pool: &Pool) -> &Importer {
@@ -41,21 +41,25 @@ fn importer(pool: &Pool) -> &Importer {
 }
 
 /// UMF's open is given no length, so a handle that was cut short may end at an unreadable page.
+#[inline]
 fn is_readable(start: Pointer, length: usize) -> bool {
-    let page = usmpool::os::page_size() as usize;
-    let later_pages = (page - start.addr() % page..length).step_by(page);
+    const LEAST_PAGE: usize = 4096;
+    let later_pages = (LEAST_PAGE - start.addr() % LEAST_PAGE..length).step_by(LEAST_PAGE);
     later_pages
         .map(|offset| start.wrapping_byte_add(offset))
-        .all(|first| {
-            let mut byte = 0u8;
-            let [copy, original] = [(&raw mut byte).cast(), first].map(|iov_base| libc::iovec {
-                iov_base,
-                iov_len: 1,
-            });
-            // SAFETY: the kernel checks the original, and the copy is a local.
-            let copied =
-                unsafe { libc::process_vm_readv(libc::getpid(), &copy, 1, &original, 1, 0) };
-            copied == 1 || std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+        .all(|page| {
+            // The cheapest call that reads memory: it copies the set in, and only then refuses the action.
+            // SAFETY: the kernel checks the address, and an unknown action changes nothing.
+            unsafe {
+                libc::syscall(
+                    libc::SYS_rt_sigprocmask,
+                    -1_i64,
+                    page,
+                    0_usize,
+                    size_of::<u64>(),
+                )
+            };
+            std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
         })
 }
 

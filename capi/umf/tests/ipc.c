@@ -28,11 +28,13 @@ static provider_t dax(bool producer) {
     return provider;
 }
 
+static void host_copy(void *to, const void *from, size_t size) { memcpy(to, from, size); }
+
 int main(void) {
     MUST(ftruncate(creat("dax", 0600), 8 * MIB));
-    share_between_processes(anonymous, true);
-    share_between_processes(named, true);
-    share_between_processes(file, true);
-    share_between_processes(dax, true);
+    share_between_processes(anonymous, host_copy);
+    share_between_processes(named, host_copy);
+    share_between_processes(file, host_copy);
+    share_between_processes(dax, host_copy);
     return 0;
 }

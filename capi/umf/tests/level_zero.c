@@ -32,7 +32,7 @@ static provider_t level_zero(umf_usm_memory_type_t type) {
 }
 
 static provider_t device_memory(bool producer) { return (void)producer, level_zero(UMF_MEMORY_TYPE_DEVICE); }
-static void another_process_opens_a_pooled_block(void) { share_between_processes(device_memory, false); }
+static void another_process_opens_a_pooled_block(void) { share_between_processes(device_memory, NULL); }
 
 static void blocks_know_their_type_context_and_device(void) {
     for (umf_usm_memory_type_t type = UMF_MEMORY_TYPE_HOST; type <= UMF_MEMORY_TYPE_SHARED; type++) {

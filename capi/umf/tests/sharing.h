@@ -6,6 +6,22 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+enum { SHARED_BYTES = 1000 };
+
+// How the test reaches the memory. It is null where nothing can, as on the mock kernel.
+typedef void (*copy_t)(void *to, const void *from, size_t size);
+
+static void write_through(copy_t copy, void *block, int byte) {
+    char bytes[SHARED_BYTES];
+    if (copy)
+        copy(block, memset(bytes, byte, sizeof bytes), sizeof bytes);
+}
+
+static bool holds(copy_t copy, const void *block, int byte) {
+    char bytes[SHARED_BYTES];
+    return !copy || (copy(bytes, block, sizeof bytes), is_filled(bytes, sizeof bytes, byte));
+}
+
 // Every shortened or changed copy is refused. A short one ends at a page that faults.
 static void refuses_damage(umf_ipc_handler_handle_t handler, char *handle, size_t size) {
     size_t room = (size + 4095) / 4096 * 4096;
@@ -21,7 +37,7 @@ static void refuses_damage(umf_ipc_handler_handle_t handler, char *handle, size_
     MUST(munmap(pages, room + 4096));
 }
 
-static void consume(pool_t pool, int input, bool touch) {
+static void consume(pool_t pool, int input, copy_t copy) {
     umf_ipc_handler_handle_t handler;
     umf_memory_properties_handle_t properties;
     size_t size, base_size;
@@ -35,35 +51,34 @@ static void consume(pool_t pool, int input, bool touch) {
     MUST(umfGetMemoryPropertiesHandle(view, &properties));
     MUST(umfGetMemoryProperty(properties, UMF_MEMORY_PROPERTY_BASE_SIZE, &base_size, sizeof base_size));
     CHECK(base_size >= 64 * KIB);
-    if (touch) {
-        CHECK(is_filled(view, 1000, 2));
-        memset(view, 3, 1000);
-    }
+    CHECK(holds(copy, view, 2));
+    write_through(copy, view, 3);
     MUST(umfCloseIPCHandle(view));
     FAILS(umfCloseIPCHandle(view), INVALID_ARGUMENT);
     free(handle);
 }
 
 // Each process opens its own provider after the fork, so the handle is all that they share.
-static void share_between_processes(provider_t (*open_provider)(bool producer), bool touch) {
+static void share_between_processes(provider_t (*open_provider)(bool producer), copy_t copy) {
     int ends[2], status;
     MUST(pipe(ends));
     pid_t consumer = fork();
     pool_t pool = pool_from(umfDisjointPoolOps(), open_provider(consumer != 0), NULL);
     if (consumer == 0) {
         MUST(close(ends[1]));
-        consume(pool, ends[0], touch);
+        consume(pool, ends[0], copy);
         MUST(umfPoolDestroy(pool));
         _exit(0);
     }
-    void *neighbour = touch ? filled(pool, 1000, 1) : umfPoolMalloc(pool, 1000);
-    void *block = touch ? filled(pool, 1000, 2) : umfPoolMalloc(pool, 1000);
+    void *neighbour = umfPoolMalloc(pool, SHARED_BYTES), *block = umfPoolMalloc(pool, SHARED_BYTES);
+    write_through(copy, neighbour, 1);
+    write_through(copy, block, 2);
     umf_ipc_handle_t handle;
     size_t size;
     MUST(umfGetIPCHandle(block, &handle, &size));
     CHECK(write(ends[1], &size, sizeof size) == sizeof size && write(ends[1], handle, size) == (ssize_t)size);
     CHECK(waitpid(consumer, &status, 0) == consumer && status == 0);
-    CHECK(!touch || (is_filled(neighbour, 1000, 1) && is_filled(block, 1000, 3)));
+    CHECK(holds(copy, neighbour, 1) && holds(copy, block, 3));
     MUST(umfPutIPCHandle(handle));
     MUST(umfFree(neighbour));
     MUST(umfFree(block));
