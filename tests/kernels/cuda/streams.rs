@@ -5,7 +5,8 @@ use usmpool::sim::SimDevice;
 use usmpool::{Event, Stream};
 
 use super::rig::{Cuda, CudaQueue, Raw, created, cu, inside};
-use crate::gpu::{Gpu, Queue, check_ordering};
+use crate::gpu::{Gpu, MIB, Queue, check_ordering};
+use crate::pooled::{free, on_each_pool};
 
 const LEGACY: Raw = 1 as Raw;
 const PER_THREAD: Raw = 2 as Raw;
@@ -57,4 +58,33 @@ fn a_runtime_lends_or_gives_its_event() {
 
     let foreign = SimDevice::default().stream().record().unwrap();
     assert!(!stream.wait_for(&foreign).unwrap());
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_block_freed_on_one_threads_default_stream_is_safe_on_anothers() {
+    let gpu = Cuda::open();
+    // SAFETY: default streams always exist.
+    let stream = unsafe { CudaStream::adopt(&gpu.context, PER_THREAD) };
+    on_each_pool(&gpu, |pool| {
+        let size = 8 * MIB;
+        let [here, there] = [(); 2].map(|()| CudaQueue::on(stream.clone()));
+        let block = pool.allocate_on(size, 0, &here.stream()).unwrap();
+        pool.set_limit(Some(pool.stats().held));
+        let gate = here.gate();
+        here.fill(block, size, 1);
+        // SAFETY: the block is live, and only this thread's stream uses it.
+        unsafe { pool.free_on(block, &here.stream()) }.unwrap();
+        let taken = gate.blocks(move || {
+            let mut taken = Vec::new();
+            while taken.last() != Some(&block) {
+                taken.push(pool.allocate_on(size, 0, &there.stream()).unwrap());
+            }
+            there.fill(block, size, 2);
+            there.finish();
+            taken
+        });
+        assert!(here.holds(block, size, 2), "{}", pool.kind());
+        taken.into_iter().for_each(|block| free(pool, block));
+    });
 }
