@@ -12,11 +12,11 @@
 
 mod call;
 mod context;
-mod deferred;
 mod device;
 mod event;
 mod holdings;
 mod ipc;
+mod lingering;
 mod loader;
 mod provider;
 mod stream;

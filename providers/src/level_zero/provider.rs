@@ -8,8 +8,8 @@ use level_zero_sys::*;
 use usmpool_ctl::{Bool, Count, Kind, Knobs, PROVIDER, Table};
 
 use super::call::{call, link, returned, warn_on_failure};
-use super::deferred::Deferred;
 use super::holdings::Holdings;
+use super::lingering::Lingering;
 use super::{LevelZeroContext, LevelZeroDevice, ipc, virtual_memory};
 use crate::{
     Address, Error, ErrorKind, FreePolicy, Ipc, MemoryKind, Provider, ProviderInfo, Result,
@@ -63,7 +63,7 @@ pub struct LevelZeroProvider {
     /// The page size of virtual memory, where the driver has it.
     pub(super) granularity: Option<u64>,
     pub(super) holdings: Holdings,
-    deferred: Deferred,
+    lingering: Lingering,
 }
 
 impl LevelZeroProvider {
@@ -86,8 +86,10 @@ impl LevelZeroProvider {
             }
         };
         let granularity = device.filter(|_| memory == LevelZeroMemory::Device);
+        let info = describe(context, memory, device);
+        let charged = device.filter(|_| info.device.is_some());
         Ok(Self {
-            info: describe(context, memory, device),
+            info,
             context: context.clone(),
             device: device.cloned(),
             ordinal: 0,
@@ -95,7 +97,7 @@ impl LevelZeroProvider {
             granularity: granularity
                 .and_then(|device| virtual_memory::granularity(context, device)),
             holdings: Holdings::default(),
-            deferred: Deferred::default(),
+            lingering: Lingering::new(context, charged.map(|device| device.handle)),
         })
     }
 
@@ -298,6 +300,7 @@ unsafe impl Provider for LevelZeroProvider {
     fn allocate(&self, size: u64, align: u64) -> Result<Address> {
         self.check(size, align)?;
         let address = self.driver_allocate(size, align)?;
+        self.lingering.reused(address);
         self.holdings
             .insert(&self.context, address, size)
             .inspect_err(|_| {
@@ -310,11 +313,8 @@ unsafe impl Provider for LevelZeroProvider {
     unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
         // SAFETY: `remove` runs this only for the start of a live allocation. The driver would take
         // any address within one, and free the whole.
-        let free = || unsafe { self.context.free(address, policy) };
-        self.holdings.remove(address, || match policy {
-            FreePolicy::Deferred => self.deferred.track(&self.context, address, size, free),
-            _ => free(),
-        })
+        let free = || unsafe { self.lingering.free(&self.context, address, size, policy) };
+        self.holdings.remove(address, free)
     }
 
     fn supports(&self, policy: FreePolicy) -> bool {
@@ -322,7 +322,7 @@ unsafe impl Provider for LevelZeroProvider {
     }
 
     fn deferred_bytes(&self, wait: bool) -> u64 {
-        self.deferred.bytes(&self.context, wait)
+        self.lingering.deferred_bytes(&self.context, wait)
     }
 
     fn free_memory(&self) -> Option<u64> {
@@ -330,7 +330,8 @@ unsafe impl Provider for LevelZeroProvider {
             .device
             .as_ref()
             .filter(|_| self.info.device.is_some())?;
-        self.context.free_memory(charged)
+        let figure = self.context.free_memory(charged)?;
+        Some(figure.saturating_add(self.lingering.cached_bytes(&self.context)))
     }
 
     fn knobs(&self) -> Knobs<'_> {

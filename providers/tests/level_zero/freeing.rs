@@ -54,8 +54,10 @@ fn a_policy_works_or_is_refused_when_it_is_set() {
             for size in [64, 8 * MIB] {
                 unsafe { provider.free(provider.allocate(size, 0).unwrap(), size) }.unwrap();
             }
+            // Of a free that went to the driver's cache, only a wait tells that it is complete.
+            let wait = gpu.driver.name() == "neo-caching";
             assert_eq!(
-                provider.provider().deferred_bytes(false),
+                provider.provider().deferred_bytes(wait),
                 0,
                 "the device is idle"
             );
@@ -76,4 +78,36 @@ fn memory_stays_allocated_after_a_failed_free() {
     let error = unsafe { provider.free(address, MIB, FreePolicy::Immediate) }.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Driver);
     unsafe { provider.free(address, MIB, FreePolicy::Blocking) }.unwrap();
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn memory_in_the_drivers_own_cache_counts_as_free() {
+    let gpu = Gpu::open();
+    if gpu.driver.name() != "neo-caching" {
+        return;
+    }
+    let (provider, sibling) = (
+        gpu.provider(LevelZeroMemory::Device),
+        gpu.provider(LevelZeroMemory::Shared),
+    );
+    let assert_taken = |bytes: u64, before: u64| {
+        let taken = before.saturating_sub(sibling.free_memory().unwrap());
+        assert!(
+            taken.abs_diff(bytes) < 8 * MIB,
+            "{taken} bytes are taken, not {bytes}"
+        );
+    };
+    let before = sibling.free_memory().unwrap();
+    for policy in [
+        FreePolicy::Blocking,
+        FreePolicy::Deferred,
+        FreePolicy::Immediate,
+    ] {
+        let address = provider.allocate(32 * MIB, 512).unwrap();
+        assert_taken(32 * MIB, before);
+        unsafe { provider.free(address, 32 * MIB, policy) }.unwrap();
+        assert_eq!(provider.deferred_bytes(true), 0);
+        assert_taken(0, before);
+    }
 }

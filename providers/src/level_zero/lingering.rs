@@ -1,0 +1,159 @@
+//! Memory that we have freed and the driver still has: deferred frees, and the driver's own cache.
+//! The driver says nothing when it lets such memory go, but it then forgets the allocation.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use level_zero_sys::ze_device_handle_t;
+
+use super::LevelZeroContext;
+use super::call::{call, warn_on_failure};
+use crate::unwind::lock;
+use crate::{Address, FreePolicy, Result, os};
+
+/// Smaller allocations in the driver's cache are many, and add up to little.
+const SMALLEST_FOLLOWED: u64 = 1 << 20;
+
+/// The driver drops what it has cached for this long. An allocation keeps its id when it is reused,
+/// so one that is still there has gone to somebody else.
+const LONGEST_CACHED: Duration = Duration::from_secs(10);
+
+/// What one provider has freed.
+#[derive(Debug)]
+pub(super) struct Lingering {
+    /// The device may still use these.
+    deferred: Allocations,
+    /// On Xe2 the driver keeps up to 8% of a device for reuse, and reports it as used although it
+    /// gives it up on demand. All providers of a device share the list. `None` without a free figure.
+    cached: Option<&'static Allocations>,
+}
+
+impl Lingering {
+    /// `charged` is the device whose free figure counts this memory.
+    pub fn new(context: &LevelZeroContext, charged: Option<ze_device_handle_t>) -> Self {
+        let charged = charged.filter(|_| context.driver().reports_free_memory);
+        Self {
+            deferred: Allocations::default(),
+            cached: charged.map(cached_on),
+        }
+    }
+
+    /// Frees an allocation, and remembers it if the driver does.
+    ///
+    /// # Safety
+    ///
+    /// `address` is as the driver returned it, and not yet freed.
+    pub unsafe fn free(
+        &self,
+        context: &LevelZeroContext,
+        address: Address,
+        size: u64,
+        policy: FreePolicy,
+    ) -> Result<()> {
+        let list = match policy {
+            FreePolicy::Deferred => Some(&self.deferred),
+            _ => self.cached.filter(|_| size >= SMALLEST_FOLLOWED),
+        };
+        let before = list.and_then(|list| Some((list, id_at(context, address)?)));
+        // SAFETY: the caller's promise.
+        unsafe { context.free(address, policy) }?;
+        if let Some((list, id)) = before.filter(|&(_, id)| id_at(context, address) == Some(id)) {
+            let freed_at = os::coarse_now();
+            lock(&list.0).insert(address, Allocation { id, size, freed_at });
+        }
+        Ok(())
+    }
+
+    /// Notes that the driver has handed `address` out again.
+    pub fn reused(&self, address: Address) {
+        for list in self.cached.into_iter().chain([&self.deferred]) {
+            lock(&list.0).remove(&address);
+        }
+    }
+
+    /// The bytes that the device may still use.
+    pub fn deferred_bytes(&self, context: &LevelZeroContext, wait: bool) -> u64 {
+        let known = lock(&self.deferred.0).clone();
+        if known.is_empty() {
+            return 0;
+        }
+        if wait && context.synchronize().is_ok() {
+            self.deferred.forget(&known);
+            self.cached.inspect(|cached| lock(&cached.0).extend(known));
+        }
+        prompt_driver(context);
+        self.deferred.bytes(context)
+    }
+
+    /// The bytes that the driver keeps for reuse.
+    pub fn cached_bytes(&self, context: &LevelZeroContext) -> u64 {
+        let Some(cached) = self.cached else { return 0 };
+        let now = os::coarse_now();
+        lock(&cached.0).retain(|_, allocation| now < allocation.freed_at + LONGEST_CACHED);
+        cached.bytes(context)
+    }
+}
+
+#[derive(Debug, Default)]
+struct Allocations(Mutex<BTreeMap<Address, Allocation>>);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Allocation {
+    /// The driver's number for it, which differs for a new allocation at the same address.
+    id: u64,
+    size: u64,
+    freed_at: Duration,
+}
+
+impl Allocations {
+    /// The size of those that the driver still has.
+    fn bytes(&self, context: &LevelZeroContext) -> u64 {
+        let mut gone = lock(&self.0).clone();
+        gone.retain(|&address, allocation| id_at(context, address) != Some(allocation.id));
+        self.forget(&gone);
+        lock(&self.0)
+            .values()
+            .map(|allocation| allocation.size)
+            .sum()
+    }
+
+    fn forget(&self, these: &BTreeMap<Address, Allocation>) {
+        lock(&self.0).retain(|address, allocation| these.get(address) != Some(allocation));
+    }
+}
+
+/// The driver's cache outlives our providers, so its list does too.
+fn cached_on(device: ze_device_handle_t) -> &'static Allocations {
+    static LISTS: Mutex<BTreeMap<usize, &'static Allocations>> = Mutex::new(BTreeMap::new());
+    lock(&LISTS)
+        .entry(device.0.addr())
+        .or_insert_with(|| Box::leak(Box::default()))
+}
+
+/// Small allocations share the id of the driver's own pool, but only live ones have a range.
+fn id_at(context: &LevelZeroContext, address: Address) -> Option<u64> {
+    let properties = context.properties_at(address).ok()??;
+    context.length_from(address).ok().map(|_| properties.id)
+}
+
+/// Intel's driver looks at its deferred frees only when it frees memory that it does not pool,
+/// and it never pools shared memory.
+fn prompt_driver(context: &LevelZeroContext) {
+    let Some(device) = context.devices().first() else {
+        return;
+    };
+    let (api, handle, mut byte) = (context.api(), context.handle(), std::ptr::null_mut());
+    let (on_device, on_host) = (Default::default(), Default::default());
+    // SAFETY: the device is the context's, and the byte is freed unused.
+    unsafe {
+        if call!(
+            api,
+            zeMemAllocShared(handle, &on_device, &on_host, 1, 0, device.handle, &mut byte)
+        )
+        .is_ok()
+        {
+            warn_on_failure(call!(api, zeMemFree(handle, byte)));
+        }
+    }
+}
