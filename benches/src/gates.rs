@@ -54,7 +54,7 @@ pub fn check(options: &Options) -> Result<()> {
     for pool in ["disjoint", "arena"] {
         let count = |live| {
             in_child(
-                &format!("population-{pool}/{live}-live"),
+                &format!("{pool}-population/{live}-live"),
                 Side::Rust,
                 Measure::Instructions,
                 options,

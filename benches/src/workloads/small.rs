@@ -71,8 +71,8 @@ pub fn headline<L: Library>(cases: &mut Cases<L>) {
 
 pub fn populations<L: Library>(cases: &mut Cases<L>) {
     for (kind, name) in [
-        (Kind::Disjoint, "population-disjoint"),
-        (Kind::Arena, "population-arena"),
+        (Kind::Disjoint, "disjoint-population"),
+        (Kind::Arena, "arena-population"),
     ] {
         cases.group = Group::new(
             name,
@@ -121,8 +121,8 @@ pub fn populations<L: Library>(cases: &mut Cases<L>) {
 pub fn threads<L: Library>(cases: &mut Cases<L>) {
     let cores = super::cores();
     for (kind, name) in [
-        (Kind::Disjoint, "threads-disjoint"),
-        (Kind::Arena, "threads-arena"),
+        (Kind::Disjoint, "disjoint-threads"),
+        (Kind::Arena, "arena-threads"),
     ] {
         cases.group = Group::new(
             name,
