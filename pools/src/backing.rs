@@ -184,7 +184,7 @@ impl Backing {
     pub(crate) fn note_resized(&self, old_size: u64, size: u64) {
         let (lane, _locked) = self.lanes.enter();
         lane.ledger
-            .resize(&self.lanes.totals, size as i64 - old_size as i64);
+            .adjust(&self.lanes.totals, size as i64 - old_size as i64);
     }
 
     #[cold]

@@ -18,6 +18,7 @@ use crate::front::Front;
 use crate::gate::Gate;
 use crate::handle::Keeper;
 use crate::proxy::Proxy;
+use crate::slab::Quick;
 use crate::{ArenaParams, Backing, Clock, DEFAULT_DECAY, DisjointParams, Pool, PoolHandle};
 
 pub(crate) const CUSTOM: &str = "custom";
@@ -106,7 +107,7 @@ static EARLY: LazyLock<Table<Option<u64>>> = LazyLock::new(|| {
     )
 });
 
-type Parts = (Box<dyn Pool>, Option<Arc<Store>>);
+type Parts = (Box<dyn Pool>, Option<Arc<Store>>, Quick);
 
 impl PoolHandle {
     /// Starts making a pool over `provider`.
@@ -196,8 +197,8 @@ impl PoolBuilder {
         self.build(PoolKind::Arena.name(), |backing, defaults| {
             defaults.init(&arena::PARAMS, &mut params)?;
             let pool = Arena::create(backing, params)?;
-            let heap = pool.source.large.clone();
-            Ok((Box::new(pool), Some(heap)))
+            let (heap, quick) = (pool.source.large.clone(), pool.quick());
+            Ok((Box::new(pool), Some(heap), quick))
         })
     }
 
@@ -205,14 +206,16 @@ impl PoolBuilder {
     pub fn disjoint(self, mut params: DisjointParams) -> Result<PoolHandle> {
         self.build(PoolKind::Disjoint.name(), |backing, defaults| {
             defaults.init(&disjoint::PARAMS, &mut params)?;
-            Ok((Box::new(Disjoint::create(backing, params)?), None))
+            let pool = Disjoint::create(backing, params)?;
+            let quick = pool.quick();
+            Ok((Box::new(pool), None, quick))
         })
     }
 
     /// Makes a `proxy` pool.
     pub fn proxy(self) -> Result<PoolHandle> {
         self.build(PoolKind::Proxy.name(), |backing, _| {
-            Ok((Box::new(Proxy { backing }), None))
+            Ok((Box::new(Proxy { backing }), None, Quick::NONE))
         })
     }
 
@@ -221,7 +224,9 @@ impl PoolBuilder {
         self,
         make: impl FnOnce(Arc<Backing>) -> Result<P>,
     ) -> Result<PoolHandle> {
-        self.build(CUSTOM, |backing, _| Ok((Box::new(make(backing)?), None)))
+        self.build(CUSTOM, |backing, _| {
+            Ok((Box::new(make(backing)?), None, Quick::NONE))
+        })
     }
 
     fn build(
@@ -241,9 +246,10 @@ impl PoolBuilder {
         backing.set_limit(self.limit);
         backing.schedule.floor.store(self.floor, Relaxed);
         backing.schedule.set_window(self.decay);
-        let (pool, heap) = make(backing.clone(), &mut defaults)?;
+        let (pool, heap, quick) = make(backing.clone(), &mut defaults)?;
         let id = backing.identity.id();
         let front = Arc::new(Front {
+            quick,
             pool,
             heap,
             backing,

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+pub(crate) const TABLE_UNITS: usize = 2048;
+
 /// A size rounded up to a multiple of a power of two gets a class whose size is a multiple of it too,
 /// which is how aligned requests use the ordinary classes.
 #[derive(Clone, Copy, Debug)]
@@ -21,10 +23,26 @@ impl Classes {
 
     /// The smallest class that holds `size`, which is not zero.
     #[inline(always)]
-    pub fn of(self, size: u64) -> usize {
+    pub const fn of(self, size: u64) -> usize {
         let units = (size - 1) >> self.unit_bits;
         let shift = ((units >> self.step_bits) | 1).ilog2();
-        ((u64::from(shift) << self.step_bits) + (units >> shift)) as usize
+        (((shift as u64) << self.step_bits) + (units >> shift)) as usize
+    }
+
+    /// The class of each of the first sizes, by the number of smallest blocks less one. There may be up to
+    /// eight classes to a doubling.
+    pub fn table(self) -> &'static [u8; TABLE_UNITS] {
+        static TABLES: [[u8; TABLE_UNITS]; 4] = {
+            let (mut tables, mut entry) = ([[0; TABLE_UNITS]; 4], 0);
+            while entry < 4 * TABLE_UNITS {
+                let (step_bits, units) = (entry / TABLE_UNITS, entry % TABLE_UNITS);
+                tables[step_bits][units] =
+                    Classes::new(1, 1 << step_bits).of(units as u64 + 1) as u8;
+                entry += 1;
+            }
+            tables
+        };
+        &TABLES[self.step_bits as usize]
     }
 
     pub fn size(self, class: usize) -> u64 {

@@ -18,7 +18,8 @@ pub const CAPTURING: u32 = 1 << 4;
 /// The pool has ended without learning that the device had finished.
 pub const LEAKING: u32 = 1 << 5;
 
-pub const OF_ALLOCATE: u32 = SWEEP | OBSERVED | ORDERED;
+pub const OF_SMALL_ALLOCATE: u32 = SWEEP | OBSERVED;
+pub const OF_ALLOCATE: u32 = OF_SMALL_ALLOCATE | ORDERED;
 pub const OF_FREE: u32 = OBSERVED | WATCHED | CAPTURING;
 
 #[derive(Default)]

@@ -7,18 +7,23 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use usmpool_ctl::Bytes;
 use usmpool_providers::{Address, Result, StreamHandle, catch_panic};
 
+use crate::arena::Request;
 use crate::arena::Store;
 use crate::detours::{self, CAPTURING, LEAKING, OBSERVED, ORDERED, SWEEP, WATCHED};
+use crate::heap::GRANULE;
 use crate::lock::{Lock, ORDER};
+use crate::map::{FREE, LIVE, PARKED, SLABS};
 use crate::observer::{self, Observer, PoolInfo};
 use crate::order::{Book, stream_key};
 use crate::pool::ensure;
+use crate::slab::Quick;
 use crate::{Backing, Leak, Pool, PoolStats};
 
 /// Every provider can align this far.
 const COMMON_ALIGN: u64 = 4096;
 
 pub(crate) struct Front {
+    pub quick: Quick,
     pub pool: Box<dyn Pool>,
     /// The heap of large blocks, where the pool has one: it can hold pending memory itself.
     pub heap: Option<Arc<Store>>,
@@ -42,12 +47,63 @@ impl Front {
 
     #[inline(always)]
     pub fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        if let Some(class) = self.quick.class_for(size, align)
+            && !self.backing.detours.any(detours::OF_SMALL_ALLOCATE)
+            && let Some((address, ticks)) = self.backing.lanes.allocate_quickly(class)
+        {
+            return if ticks {
+                self.tick(address)
+            } else {
+                Ok(address)
+            };
+        }
+        self.allocate_otherwise(size, align)
+    }
+
+    /// Passes the address through, so that the fast path keeps nothing across a call.
+    #[cold]
+    #[inline(never)]
+    fn tick(&self, address: Address) -> Result<Address> {
+        self.backing.tick();
+        Ok(address)
+    }
+
+    #[inline(never)]
+    fn allocate_otherwise(&self, size: u64, align: u64) -> Result<Address> {
         if !self.is_routine(size, align, detours::OF_ALLOCATE) {
             return self.allocate_with_care(size, align);
         }
-        match self.pool.allocate(size, align) {
-            Err(error) => self.recover_plain(size, align, error),
-            allocated => allocated,
+        if let Some((heap, request)) = self.heap_request(size, align)
+            && let Some(block) = heap.reuse(&request)
+        {
+            self.backing.note_allocated(block.size);
+            return Ok(block.address);
+        }
+        self.pool
+            .allocate(size, align)
+            .or_else(|error| self.recover_plain(size, align, error))
+    }
+
+    /// The heap and its request, if such a block would come from there.
+    #[inline(always)]
+    pub fn heap_request(&self, size: u64, align: u64) -> Option<(&Store, Request)> {
+        let heap = self
+            .heap
+            .as_deref()
+            .filter(|heap| size.max(align) > GRANULE || heap.serves_all())?;
+        Some((heap, heap.request(size, align)))
+    }
+
+    #[inline(always)]
+    pub fn unpark(&self, address: Address) -> Result<Address> {
+        match SLABS.likely(address).and_then(|slab| {
+            self.backing
+                .lanes
+                .change_quickly(slab, address, PARKED, LIVE)
+        }) {
+            Some((_, true)) => self.tick(address),
+            Some(_) => Ok(address),
+            None => self.pool.unpark(address).map(|()| address),
         }
     }
 
@@ -115,6 +171,39 @@ impl Front {
     /// Nothing uses the block any more, but for streams whose use was recorded.
     #[inline(always)]
     pub unsafe fn free(&self, address: Address) -> Result<()> {
+        let Some(slab) = SLABS.likely(address) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.free_large(address) };
+        };
+        if !self.backing.detours.any(detours::OF_FREE)
+            && self
+                .backing
+                .lanes
+                .change_quickly(slab, address, LIVE, FREE)
+                .is_some()
+        {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.free_otherwise(address) }
+    }
+
+    #[inline(never)]
+    unsafe fn free_large(&self, address: Address) -> Result<()> {
+        let heap = self
+            .heap
+            .as_ref()
+            .filter(|_| !self.backing.detours.any(detours::OF_FREE));
+        let Some(size) = heap.and_then(|heap| heap.free(address, LIVE, false)) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.free_otherwise(address) };
+        };
+        self.backing.note_freed(size);
+        Ok(())
+    }
+
+    #[inline(never)]
+    unsafe fn free_otherwise(&self, address: Address) -> Result<()> {
         if self.backing.detours.any(detours::OF_FREE)
             && let Some(held) = self.divert_free(address)
         {

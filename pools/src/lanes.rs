@@ -69,7 +69,7 @@ impl Lanes {
     #[inline(always)]
     pub fn enter_biased(&self) -> Option<(&Lane, Guard<'_, Cache>)> {
         let thread = Thread::current();
-        let lane = self.lanes[thread.lane % MOST_LANES].get()?;
+        let lane = self.lanes[usize::from(thread.lane) % MOST_LANES].get()?;
         Some((lane, lane.cache.lock_biased(thread)?))
     }
 
@@ -81,7 +81,7 @@ impl Lanes {
 
     #[inline(never)]
     fn find_lane(&self) -> (&Lane, Guard<'_, Cache>) {
-        let start = Thread::current().lane;
+        let start = usize::from(Thread::current().lane);
         let mut number = start;
         loop {
             let lane = self.lane(number);

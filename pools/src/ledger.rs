@@ -31,6 +31,9 @@ pub(crate) struct Ledger {
     balance: AtomicI64,
     high: AtomicI64,
     low: AtomicI64,
+    /// A balance beyond these takes the slow path.
+    ceiling: AtomicI64,
+    floor: AtomicI64,
     allocations: AtomicU64,
     frees: AtomicU64,
 }
@@ -53,45 +56,78 @@ fn raise(peak: &AtomicI64, to: i64) {
 }
 
 impl Ledger {
+    /// The balance after an allocation, unless the ledger needs attention first.
+    #[inline(always)]
+    pub fn after_adding(&self, bytes: u64) -> Option<i64> {
+        Some(self.balance.load(Relaxed).wrapping_add(bytes as i64))
+            .filter(|&balance| balance <= self.ceiling.load(Relaxed))
+    }
+
+    /// The balance after a free, unless the ledger needs attention first.
+    #[inline(always)]
+    pub fn after_subtracting(&self, bytes: u64) -> Option<i64> {
+        Some(self.balance.load(Relaxed).wrapping_sub(bytes as i64))
+            .filter(|&balance| balance >= self.floor.load(Relaxed))
+    }
+
     /// Counts an allocation, and says whether it is time to look at the clock.
     #[inline(always)]
     #[must_use]
-    pub fn add(&self, totals: &Totals, bytes: u64) -> bool {
-        let balance = self.balance.load(Relaxed).wrapping_add(bytes as i64);
+    pub fn added(&self, balance: i64) -> bool {
         self.balance.store(balance, Relaxed);
+        if balance > self.high.load(Relaxed) {
+            self.high.store(balance, Relaxed);
+        }
         let allocations = self.allocations.load(Relaxed) + 1;
         self.allocations.store(allocations, Relaxed);
-        if balance > self.high.load(Relaxed) {
-            self.mark(totals);
-        }
         allocations.is_multiple_of(TICK)
     }
 
-    /// Counts a free.
+    #[inline(always)]
+    pub fn subtracted(&self, balance: i64) {
+        self.balance.store(balance, Relaxed);
+        if balance < self.low.load(Relaxed) {
+            self.low.store(balance, Relaxed);
+        }
+        self.frees.store(self.frees.load(Relaxed) + 1, Relaxed);
+    }
+
+    /// Counts any allocation, and says whether it is time to look at the clock.
+    #[inline(always)]
+    #[must_use]
+    pub fn add(&self, totals: &Totals, bytes: u64) -> bool {
+        self.added(
+            self.after_adding(bytes)
+                .unwrap_or_else(|| self.adjust(totals, bytes as i64)),
+        )
+    }
+
+    /// Counts any free.
     #[inline(always)]
     pub fn subtract(&self, totals: &Totals, bytes: u64) {
-        let balance = self.balance.load(Relaxed).wrapping_sub(bytes as i64);
-        self.balance.store(balance, Relaxed);
-        self.frees.store(self.frees.load(Relaxed) + 1, Relaxed);
-        if balance < self.low.load(Relaxed) {
-            self.mark(totals);
-        }
+        self.subtracted(
+            self.after_subtracting(bytes)
+                .unwrap_or_else(|| self.adjust(totals, (bytes as i64).wrapping_neg())),
+        );
     }
 
-    pub fn resize(&self, totals: &Totals, by: i64) {
-        self.balance.store(self.balance.load(Relaxed) + by, Relaxed);
-        self.mark(totals);
-    }
-
+    /// Changes the balance, settles if it has drifted too far, and returns the new one.
     #[cold]
-    fn mark(&self, totals: &Totals) {
-        let balance = self.balance.load(Relaxed);
+    pub fn adjust(&self, totals: &Totals, by: i64) -> i64 {
+        let (balance, slack) = (
+            self.balance.load(Relaxed).wrapping_add(by),
+            totals.slack.load(Relaxed),
+        );
+        self.balance.store(balance, Relaxed);
         self.high
             .store(self.high.load(Relaxed).max(balance), Relaxed);
         self.low.store(self.low.load(Relaxed).min(balance), Relaxed);
-        if balance.saturating_abs() > totals.slack.load(Relaxed) {
+        if balance.saturating_abs() > slack {
             self.settle(totals);
         }
+        self.ceiling.store(slack, Relaxed);
+        self.floor.store(-slack, Relaxed);
+        self.balance.load(Relaxed)
     }
 
     fn record_peaks(&self, totals: &Totals) {
@@ -111,7 +147,13 @@ impl Ledger {
         self.record_peaks(totals);
         let balance = self.balance.load(Relaxed);
         // Cleared first, so that a reader never counts the balance twice.
-        for field in [&self.balance, &self.high, &self.low] {
+        for field in [
+            &self.balance,
+            &self.high,
+            &self.low,
+            &self.ceiling,
+            &self.floor,
+        ] {
             field.store(0, Relaxed);
         }
         if balance != 0 {
@@ -123,7 +165,7 @@ impl Ledger {
     pub fn hold(&self, totals: &Totals, bytes: i64) {
         self.settle(totals);
         // What is cached is next sampled once the block that caused this has been counted.
-        self.high.store(i64::MIN, Relaxed);
+
         self.low.store(i64::MAX, Relaxed);
         raise(
             &totals.held_peak,

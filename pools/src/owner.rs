@@ -140,7 +140,7 @@ impl Owner {
 }
 
 /// The innermost pool whose memory holds `address`, which may be inside a block, or in no live block.
-#[inline]
+#[inline(always)]
 pub fn owner_of(address: Address) -> Option<Owner> {
     let region = REGIONS.innermost(address)?;
     Some(Owner {

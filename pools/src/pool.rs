@@ -84,11 +84,6 @@ pub unsafe trait Pool: Any + Send + Sync {
         size
     }
 
-    /// Whether such a request comes from a thread cache, which costs less than asking an event.
-    fn thread_cache_serves(&self, _size: u64, _align: u64) -> bool {
-        false
-    }
-
     /// Whether a new block came straight from the provider, so that nothing has written to it.
     fn passes_through(&self, _address: Address) -> bool {
         false

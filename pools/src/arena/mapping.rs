@@ -131,7 +131,7 @@ impl Store {
                 pending = mark;
             }
         };
-        let (id, block) = self.carve(&mut contents.heap, id, start, size, request.state, keep_own);
+        let (id, block) = contents.carve(id, start, &self.fit(request), request.state, keep_own);
         drop(contents);
         let backed = self.back(range, block, request, affordable);
         backed

@@ -2,6 +2,7 @@
 //!
 //! Slabs have a heap of their own, so that a few small blocks never pin a large idle region.
 
+mod fit;
 mod mapping;
 mod params;
 mod policy;

@@ -12,10 +12,8 @@ const MIB: u64 = 1 << 20;
 const TOKENS: u64 = 256;
 const TOKENS_PER_PERCENT: u64 = 10;
 
-/// Idle chunks move before the heap outgrows its live peak by this many thousandths, plus ten for the
-/// cube of the moves so far, counted in `MOVES_PER_STEP`.
-const MOVE_SLACK: u64 = 30;
-const MOVES_PER_STEP: u64 = 256;
+/// The number of chunk moves beyond which the heap soon stops moving.
+const STEEP_MOVES: u64 = 256;
 
 pub(super) struct Policy {
     /// Bytes that this heap holds.
@@ -96,8 +94,9 @@ impl Policy {
     }
 
     /// How many of the `missing` chunks of a new block to move from idle places, and not take new.
+    /// They move before the heap outgrows the live peak by a slack, in thousandths, that rises with each move.
     pub fn chunks_to_move(&self, heap: &Heap, missing: u64, chunk: u64) -> u64 {
-        let slack = MOVE_SLACK + self.moves.saturating_pow(3) / (MOVES_PER_STEP.pow(3) / 10);
+        let slack = 10 + self.moves / 16 + self.moves.saturating_pow(3) / (STEEP_MOVES.pow(3) / 10);
         let allowed = heap
             .used_peak
             .saturating_add((heap.used_peak / 1000).saturating_mul(slack));

@@ -4,6 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{FreePolicy, Result};
 
+use super::fit::Fit;
 use super::store::{Contents, Request, Store};
 use crate::backing::{RegionSpan, Vouched};
 use crate::heap::{Area, Id, Mark};
@@ -117,16 +118,12 @@ impl Store {
         })?;
         let mut contents = self.contents.lock();
         let id = contents.add_region(region);
-        let block = self.shared_size(request).min(size);
-        Ok(self
-            .carve(
-                &mut contents.heap,
-                id,
-                region.base(),
-                block,
-                request.state,
-                |_| (),
-            )
+        let fit = Fit {
+            size: self.shared_size(request).min(size),
+            ..self.fit(request)
+        };
+        Ok(contents
+            .carve(id, region.base(), &fit, request.state, |_| ())
             .1)
     }
 

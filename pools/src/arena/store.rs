@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use usmpool_providers::{Address, Chunk, Result};
 
+use super::fit::Fit;
 use super::policy::Policy;
 use crate::backing::RegionSpan;
 use crate::heap::{CLEAN, Extent, GRANULE, Heap, Id, Label, Mark};
@@ -13,9 +14,6 @@ use crate::lock::{Lock, STORE};
 use crate::map::{LIVE, REGIONS};
 use crate::pool::round_up;
 use crate::{ArenaParams, Backing, Range};
-
-/// How many extents of a bin a search compares. More finds no better fit.
-const DEPTH: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
@@ -124,109 +122,53 @@ impl Store {
         }
     }
 
-    #[inline(always)]
-    fn accepts(&self, contents: &Contents, extent: &Extent, request: &Request, size: u64) -> bool {
-        let area = &contents.heap.areas[extent.area as usize];
-        extent.holds(size, request.align)
-            && match &area.chunks {
-                Some(chunks) => {
-                    chunks.covers(extent.aligned_start(request.align) - area.base, size)
-                }
-                None if self.whole => {
-                    extent.start.is_multiple_of(request.align)
-                        && (request.exact || extent.size - size <= size / 2)
-                }
-                None => {
-                    area.used != 0
-                        || area.reserved
-                        || request.exact
-                        || contents.policy.may_split(area.size, size)
-                }
-            }
-    }
-
-    /// Makes a block in the free extent `id` and its free successors.
-    #[inline(always)]
-    pub(super) fn carve(
-        &self,
-        heap: &mut Heap,
-        id: Id,
-        start: u64,
-        size: u64,
-        state: u8,
-        passed: impl FnMut(Mark),
-    ) -> (Id, Range) {
-        let size = if self.whole {
-            heap.extent(id).size
-        } else {
-            size
-        };
-        let block = heap.carve(id, start, size, passed);
-        heap.set_state(block, state);
-        (
-            block,
-            Range {
-                address: Address::new(start).unwrap_or(Address::LOWEST),
-                size,
-            },
-        )
+    pub(super) fn fit(&self, request: &Request) -> Fit {
+        Fit {
+            size: self.shared_size(request),
+            align: request.align,
+            own: request.own,
+            exact: request.exact,
+            whole: self.whole,
+        }
     }
 
     /// Allocates from one free extent that is ready for use.
     #[inline(always)]
     pub fn reuse(&self, request: &Request) -> Option<Range> {
-        let mut contents = self.contents.lock();
-        let (size, depth) = (
-            self.shared_size(request),
-            if request.exact { usize::MAX } else { DEPTH },
-        );
-        let search = |label| {
-            contents.heap.best_fit(label, size, depth, |extent| {
-                self.accepts(&contents, extent, request, size)
-            })
-        };
-        let mut best = search(CLEAN);
-        if request.own == CLEAN {
-            contents.heap.keeps_clean = true;
-        } else if let Some(own) = search(request.own) {
-            let size_of = |id| contents.heap.extent(id).size;
-            best = best
-                .filter(|&clean| size_of(clean) < size_of(own))
-                .or(Some(own));
+        let contents = &mut *self.contents.lock();
+        match (
+            request.exact || self.whole || request.align > self.unit,
+            request.own,
+        ) {
+            (false, CLEAN) => contents.take_clean(request.size.max(GRANULE), request.state),
+            (false, own) => contents.take_own(request.size.max(GRANULE), request.state, own),
+            (true, _) => contents.take_any(&self.fit(request), request.state),
         }
-        let start = contents.heap.extent(best?).aligned_start(request.align);
-        Some(
-            self.carve(
-                &mut contents.heap,
-                best?,
-                start,
-                size,
-                request.state,
-                |_| (),
-            )
-            .1,
-        )
     }
 
-    /// Allocates from a run of free extents whose marks differ. With `borrow`, other streams' pending
-    /// extents may be among them, and the caller must wait for the marks that come back.
-    pub fn gather(&self, request: &Request, borrow: bool) -> Option<(Range, Vec<Mark>)> {
+    /// Allocates from a run of free extents whose marks differ. The pending extents of a label that
+    /// `lends` may be among them, and the caller must wait for the marks that come back.
+    pub fn gather(
+        &self,
+        request: &Request,
+        lends: impl Fn(Label) -> bool,
+    ) -> Option<(Range, Vec<Mark>)> {
         let mut contents = self.contents.lock();
-        let (heap, size) = (&contents.heap, self.shared_size(request));
+        let (heap, fit) = (&contents.heap, self.fit(request));
         let at_hand = |mark: Mark| mark.label == request.own || heap.is_complete(mark);
         let ready = |&(id, _, length): &(Id, u64, u64)| {
             let run = heap.extent(id).stretched(length);
-            self.accepts(&contents, &run, request, size)
+            contents.accepts(&run, &fit)
         };
         let places = heap
-            .places(size, request.align, |mark| borrow || at_hand(mark))
+            .places(fit.size, request.align, |mark| {
+                at_hand(mark) || lends(mark.label)
+            })
             .filter(ready);
         let (id, start, _) =
             places.min_by_key(|&(id, _, length)| (length, heap.extent(id).mark().sequence))?;
         let mut marks = Vec::new();
-        let (_, block) = self.carve(&mut contents.heap, id, start, size, request.state, |mark| {
-            marks.push(mark)
-        });
+        let (_, block) = contents.carve(id, start, &fit, request.state, |mark| marks.push(mark));
         marks.retain(|&mark| mark.label != request.own && !contents.heap.is_complete(mark));
         Some((block, marks))
     }
@@ -256,20 +198,22 @@ impl Store {
     /// Frees a block in `state` that the device has finished with, and returns its size.
     #[inline(always)]
     pub fn free(&self, address: Address, state: u8, vouched: bool) -> Option<u64> {
-        self.with_block(address, state, |heap, id| {
-            heap.free(id, Mark::CLEAN, vouched)
-        })
+        self.free_block(address, state, Mark::CLEAN, vouched)
     }
 
     /// Frees a block in `state` that is pending until `mark`, and returns its size.
     #[inline]
     pub fn free_marked(&self, address: Address, state: u8, mark: Mark) -> Option<u64> {
-        self.with_block(address, state, |heap, id| {
-            if !heap.labels().contains(&mark.label) {
-                heap.add_label(mark.label);
-            }
-            heap.free(id, mark, true);
-        })
+        self.free_block(address, state, mark, true)
+    }
+
+    #[inline(always)]
+    fn free_block(&self, address: Address, state: u8, mark: Mark, vouched: bool) -> Option<u64> {
+        let area = self.area_at(address)?;
+        self.contents
+            .lock()
+            .heap
+            .free_at(area, address.get(), state, mark, vouched)
     }
 
     /// Makes a live block `size` long where it is, and returns its old size.
@@ -293,6 +237,11 @@ impl Store {
             address: Address::new(block.start)?,
             size: block.size,
         })
+    }
+
+    /// Stops clean memory from merging with pending neighbours.
+    pub fn keep_clean(&self) {
+        self.contents.lock().heap.keeps_clean = true;
     }
 
     /// Notes that a stream has passed `mark`.

@@ -69,24 +69,24 @@ impl Bins {
         Some(word * 64 + self.filled.get(word)?.trailing_zeros() as usize)
     }
 
-    /// The smallest extent of at least `size` that `accept` takes, looking at `depth` extents a bin.
+    /// The smallest extent within `sizes` that `accept` takes, looking at `depth` extents a bin.
     #[inline(always)]
     pub fn best_fit(
         &self,
         extents: &[Extent],
-        size: u64,
+        sizes: std::ops::Range<u64>,
         depth: usize,
         accept: impl Fn(&Extent) -> bool,
     ) -> Option<Id> {
-        let mut bin = bin_of(size);
+        let mut bin = bin_of(sizes.start);
         loop {
             bin = self.next_filled(bin)?;
-            let (mut best, mut best_key) = (NONE, (u64::MAX, 0));
+            let (mut best, mut best_key) = (NONE, (sizes.end, 0));
             let mut id = self.heads[bin % BINS];
             for _ in 0..depth {
                 let extent = &extents[id as usize];
                 let key = (extent.size, extent.start);
-                if extent.size >= size && key < best_key && accept(extent) {
+                if extent.size >= sizes.start && key < best_key && accept(extent) {
                     (best, best_key) = (id, key);
                 }
                 id = extent.next_in_bin;
@@ -96,6 +96,9 @@ impl Bins {
             }
             if best != NONE {
                 return Some(best);
+            }
+            if extents[self.heads[bin % BINS] as usize].size >= sizes.end {
+                return None;
             }
             bin += 1;
         }

@@ -37,6 +37,7 @@ impl Extent {
 }
 
 impl Heap {
+    #[cold]
     pub fn add_label(&mut self, label: Label) {
         let count = self.bins.len().max(usize::from(label) + 1);
         self.bins.resize(count, Bins::EMPTY);

@@ -202,13 +202,13 @@ impl Heap {
     pub fn best_fit(
         &self,
         label: Label,
-        size: u64,
+        sizes: std::ops::Range<u64>,
         depth: usize,
         accept: impl Fn(&Extent) -> bool,
     ) -> Option<Id> {
         self.bins
             .get(usize::from(label))?
-            .best_fit(&self.extents, size, depth, accept)
+            .best_fit(&self.extents, sizes, depth, accept)
     }
 
     /// Every free extent of at least `size`, whatever its mark.
@@ -252,8 +252,14 @@ impl Heap {
 
     /// Makes a block of `size` bytes at `start`, in the free extent `id` and as many of its free
     /// successors as it takes. `passed` sees the mark of each.
-    #[inline(always)]
-    pub fn carve(&mut self, mut id: Id, start: u64, size: u64, mut passed: impl FnMut(Mark)) -> Id {
+    pub fn carve(
+        &mut self,
+        mut id: Id,
+        start: u64,
+        size: u64,
+        state: u8,
+        mut passed: impl FnMut(Mark),
+    ) -> Id {
         self.unbin(id);
         if start != self.extent(id).start {
             let padding = id;
@@ -269,20 +275,32 @@ impl Heap {
             self.extents[id as usize].set_mark(mark);
             passed(mark);
         }
+        self.occupy(id, size, state);
+        id
+    }
+
+    /// Makes a block of the first `size` bytes of a free extent.
+    #[inline(always)]
+    pub fn take(&mut self, id: Id, size: u64, state: u8) {
+        self.unbin(id);
+        self.occupy(id, size, state);
+    }
+
+    #[inline(always)]
+    fn occupy(&mut self, id: Id, size: u64, state: u8) {
         if self.extent(id).size > size {
             let rest = self.split(id, size);
             self.bin(rest);
         }
         let block = &mut self.extents[id as usize];
-        block.state = LIVE;
+        block.state = state;
         let area = &mut self.areas[block.area as usize];
-        area.starts[((start - area.base) / GRANULE) as usize] = id;
+        area.starts[((block.start - area.base) / GRANULE) as usize] = id;
         self.empty_areas -= u32::from(area.used == 0);
         area.used += size;
         self.used += size;
         self.used_peak = self.used_peak.max(self.used);
         self.largest_block = self.largest_block.max(size);
-        id
     }
 
     /// The block in `state` that starts at `address`.
@@ -316,6 +334,25 @@ impl Heap {
     #[inline(always)]
     pub fn set_state(&mut self, id: Id, state: u8) {
         self.extents[id as usize].state = state;
+    }
+
+    /// Frees the block in `state` that starts at `address`, and returns its size.
+    #[inline(never)]
+    pub fn free_at(
+        &mut self,
+        area: u32,
+        address: u64,
+        state: u8,
+        mark: Mark,
+        vouched: bool,
+    ) -> Option<u64> {
+        let id = self.block_starting(area, address, state)?;
+        if usize::from(mark.label) >= self.bins.len() {
+            self.add_label(mark.label);
+        }
+        let size = self.extent(id).size;
+        self.free(id, mark, vouched);
+        Some(size)
     }
 
     /// Frees a block, which stays pending if `mark` is not clean.

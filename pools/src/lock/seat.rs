@@ -40,7 +40,7 @@ pub(super) const NO_SEAT: usize = usize::MAX;
 pub(crate) struct Thread {
     pub(super) seat: usize,
     /// The lane that this thread uses in every pool.
-    pub lane: usize,
+    pub lane: u8,
 }
 
 thread_local! {
@@ -56,7 +56,7 @@ impl Thread {
 
     pub fn move_to(lane: usize) {
         THREAD.set(Self {
-            lane,
+            lane: lane as u8,
             ..THREAD.get()
         });
     }

@@ -7,7 +7,7 @@ use super::book::{Book, Held, Wait};
 use crate::arena::{Request, Store};
 use crate::detours::CAPTURING;
 use crate::front::Front;
-use crate::heap::{CLEAN, GRANULE, Label, Mark};
+use crate::heap::{CLEAN, Label, Mark};
 use crate::map::PARKED;
 use crate::recovery::Need;
 
@@ -91,41 +91,70 @@ impl Book {
 impl Front {
     /// The heap and its request, if a block of this size would come from there.
     #[inline(always)]
-    fn heap_request(&self, size: u64, align: u64, own: Label) -> Option<(&Store, Request)> {
-        let heap = self
-            .heap
-            .as_deref()
-            .filter(|heap| size > GRANULE || align > GRANULE || heap.serves_all())?;
-        Some((heap, heap.request(size, align).ordered(own)))
+    fn ordered_request(&self, size: u64, align: u64, own: Label) -> Option<(&Store, Request)> {
+        self.heap_request(size, align)
+            .map(|(heap, request)| (heap, request.ordered(own)))
     }
 
     /// Allocates a block that work given to `stream` from now on may use.
     #[inline]
     pub fn allocate_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
+        let Some(class) = self.quick.class_for(size, align) else {
+            return self.allocate_large_on(size, align, stream);
+        };
+        let mut book = self.book.lock();
+        let stashed = self
+            .ready_label(&book, stream)
+            .and_then(|label| book.timeline(label).stash.take_of_class(class));
+        drop(book);
+        match stashed {
+            Some(address) => self.unpark(address),
+            None => self.allocate_on_slowly(size, align, stream),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_large_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
+        if let Some((heap, request)) = self.heap_request(size, align) {
+            let book = self.book.lock();
+            if let Some(label) = self.ready_label(&book, stream)
+                && book.limbo.is_empty()
+                && let Some(block) = heap.reuse(&request.ordered(label))
+            {
+                drop(book);
+                self.backing.note_allocated(block.size);
+                return Ok(block.address);
+            }
+        }
+        self.allocate_on_slowly(size, align, stream)
+    }
+
+    /// The label of a known stream that may reuse what it has freed, with no more ado.
+    #[inline(always)]
+    fn ready_label(&self, book: &Book, stream: &StreamHandle) -> Option<Label> {
+        let label = book.label_of(stream)?;
+        let captured = self.backing.detours.any(CAPTURING) && book.capture_of(label).is_some();
+        (book.timelines[usize::from(label) - 1].immediate && !captured).then_some(label)
+    }
+
+    #[inline(never)]
+    fn allocate_on_slowly(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
         let block_size = self.pool.block_size(size, align);
         let (mut book, label) = self.open_book(stream)?;
-        let immediate = book.timeline(label).immediate;
-        let own = if immediate { label } else { CLEAN };
-        if self.backing.detours.any(CAPTURING)
-            && let Some(capture) = book.capture_of(label)
-        {
+        if let Some(capture) = book.capture_of(label) {
             drop(book);
             return self.allocate_captured(size, align, capture, label);
         }
-        if immediate
-            && book.limbo.is_empty()
-            && let Some((heap, request)) = self.heap_request(size, align, own)
-            && let Some(block) = heap.reuse(&request)
-        {
-            drop(book);
-            self.backing.note_allocated(block.size);
-            return Ok(block.address);
-        }
-        if immediate
+        let own = if book.timeline(label).immediate {
+            label
+        } else {
+            CLEAN
+        };
+        if own != CLEAN
             && let Some(address) = book.timeline(label).stash.take_newest(block_size, align)
         {
             drop(book);
-            return self.pool.unpark(address).map(|()| address);
+            return self.unpark(address);
         }
         book.timeline(label).pins += 1;
         drop(book);
@@ -177,7 +206,8 @@ impl Front {
         {
             return Ok(borrowed);
         }
-        self.grow(order, Need::Usual)
+        let grow = |need| self.grow(order.size, order.align, order.own, need);
+        grow(Need::Usual)
             .map(|address| (address, Vec::new()))
             .or_else(|error| {
                 if error.is_out_of_memory()
@@ -185,17 +215,14 @@ impl Front {
                 {
                     return Ok(borrowed);
                 }
-                Ok((
-                    self.recover(order.size, error, |need| self.grow(order, need))?,
-                    Vec::new(),
-                ))
+                Ok((self.recover(order.size, error, grow)?, Vec::new()))
             })
     }
 
     /// Whether the pool serves such blocks from slabs, which costs less than asking an event.
     #[inline]
     fn is_cheap(&self, order: Order<'_>) -> bool {
-        order.size <= GRANULE && self.pool.thread_cache_serves(order.size, order.align)
+        self.quick.class_for(order.size, order.align).is_some()
     }
 
     /// Allocates from what the pool holds and nobody has to wait for, asking the driver how far it is.
@@ -203,7 +230,7 @@ impl Front {
         if self.is_cheap(order) {
             return None;
         }
-        let Some((heap, request)) = self.heap_request(order.size, order.align, order.own) else {
+        let Some((heap, request)) = self.ordered_request(order.size, order.align, order.own) else {
             self.refresh(order.stream);
             let size = self.pool.block_size(order.size, order.align);
             let finished = self.book.lock().take_finished(size, order.align);
@@ -215,21 +242,21 @@ impl Front {
             self.collect(ordered);
             self.clean(order.own);
             heap.reuse(&request)
-                .or_else(|| Some(heap.gather(&request, false)?.0))
+                .or_else(|| Some(heap.gather(&request, |_| false)?.0))
         })?;
         self.backing.note_allocated(block.size);
         Some(block.address)
     }
 
-    fn grow(&self, order: Order<'_>, need: Need) -> Result<Address> {
-        let Some((heap, mut request)) = self.heap_request(order.size, order.align, order.own)
-        else {
-            return self.attempt(order.size, order.align, need);
+    /// Allocates from what is ready for `own`, or else from new memory. It asks no stream or event.
+    pub(super) fn grow(&self, size: u64, align: u64, own: Label, need: Need) -> Result<Address> {
+        let Some((heap, mut request)) = self.ordered_request(size, align, own) else {
+            return self.attempt(size, align, need);
         };
         request.exact = need == Need::Exact;
         let held = heap
             .reuse(&request)
-            .or_else(|| Some(heap.gather(&request, false)?.0));
+            .or_else(|| Some(heap.gather(&request, |_| false)?.0));
         let block = held.map_or_else(|| heap.grow(&request), Ok)?;
         self.book.lock().eager_frees = if heap.moves_chunks() { EAGER_FREES } else { 0 };
         self.backing.note_allocated(block.size);
@@ -245,16 +272,19 @@ impl Front {
             self.pool.block_size(order.size, order.align),
             if pressed { 0 } else { PIPELINE_DEPTH },
         );
-        if let Some((heap, mut request)) = self.heap_request(order.size, order.align, order.own) {
+        if let Some((heap, mut request)) = self.ordered_request(order.size, order.align, order.own)
+        {
             request.exact = pressed;
             while order.own != CLEAN && self.absorb_oldest(order, heap, size, enough) {
-                if let Some((block, _)) = heap.gather(&request, false) {
+                if let Some((block, _)) = heap.gather(&request, |_| false) {
                     self.backing.note_allocated(block.size);
                     return Some((block.address, Vec::new()));
                 }
             }
-            if self.pending_elsewhere(order.own) >= size.saturating_mul(enough)
-                && let Some((block, marks)) = heap.gather(&request, true)
+            let (lenders, pending) = self.lenders(order.own);
+            if pending >= size.saturating_mul(enough)
+                && let Some((block, marks)) =
+                    heap.gather(&request, |label| lenders.contains(&label))
             {
                 self.backing.note_allocated(block.size);
                 return self.order_after(
@@ -273,13 +303,19 @@ impl Front {
         self.order_after(order, block.address, block.waits)
     }
 
-    /// About how many bytes other streams have freed into the heap and not finished with.
-    fn pending_elsewhere(&self, own: Label) -> u64 {
+    /// The other streams, and about how many bytes they have freed into the heap and not finished with.
+    fn lenders(&self, own: Label) -> (Vec<Label>, u64) {
         let mut book = self.book.lock();
-        let others = book.labels().filter(|&label| label != own);
-        others
-            .map(|label| book.timeline(label).freed - book.timeline(label).freed_complete)
-            .sum()
+        let captured = book.capture_labels();
+        let others: Vec<Label> = book
+            .labels()
+            .filter(|label| *label != own && !captured.contains(label))
+            .collect();
+        let pending = others
+            .iter()
+            .map(|&label| book.timeline(label).freed - book.timeline(label).freed_complete)
+            .sum();
+        (others, pending)
     }
 
     /// Makes the stream wait for the oldest block in limbo, which then becomes its own free memory.

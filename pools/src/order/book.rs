@@ -59,9 +59,13 @@ pub(crate) fn stream_key(stream: &StreamHandle) -> usize {
 }
 
 impl Book {
-    #[inline]
+    #[inline(always)]
     pub(super) fn label_of(&self, stream: &StreamHandle) -> Option<Label> {
         let key = stream_key(stream);
+        // Most programs have one stream.
+        if self.keys.first() == Some(&key) {
+            return Some(1);
+        }
         self.keys
             .iter()
             .position(|&other| other == key)
@@ -77,6 +81,18 @@ impl Book {
         if let Some(label) = self.label_of(stream) {
             return Ok(label);
         }
+        let label = self.vacant_label()?;
+        self.keys[usize::from(label) - 1] = stream_key(stream);
+        let timeline = self.timeline(label);
+        timeline.stream = Some(stream.clone());
+        timeline.records_anywhere = info.records_anywhere;
+        timeline.immediate = info.in_order && !host_accessible;
+        Ok(label)
+    }
+
+    /// A label that nothing needs any more, or a new one. Sequence numbers are the pool's, so the marks of its
+    /// last stream stay complete.
+    pub(super) fn vacant_label(&mut self) -> Result<Label> {
         let vacant = self
             .timelines
             .iter()
@@ -85,19 +101,15 @@ impl Book {
         if index >= MAX_STREAMS {
             return Err(Error::new(
                 ErrorKind::InvalidArgument,
-                format_args!("more than {MAX_STREAMS} streams have work pending on one pool"),
+                format_args!(
+                    "more than {MAX_STREAMS} streams and captures are pending on one pool"
+                ),
             ));
         }
         if vacant.is_none() {
             self.keys.push(0);
             self.timelines.push(Timeline::default());
         }
-        self.keys[index] = stream_key(stream);
-        // Sequence numbers are the pool's, so the marks of the label's last stream stay complete.
-        let timeline = &mut self.timelines[index];
-        timeline.stream = Some(stream.clone());
-        timeline.records_anywhere = info.records_anywhere;
-        timeline.immediate = info.in_order && !host_accessible;
         Ok(index as Label + 1)
     }
 

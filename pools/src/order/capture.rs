@@ -1,4 +1,8 @@
 //! Capture scopes: a graph's blocks stay at their addresses for as long as the graph may run.
+//!
+//! A capture has a label of its own, whose marks complete only when it is dropped. A large block that it
+//! frees in order goes into the heap under that label, where it splits and merges like any other. The rest
+//! stay parked as spares.
 
 use usmpool_providers::{Address, Result, StreamHandle};
 
@@ -6,7 +10,8 @@ use super::book::{Book, Held};
 use crate::PoolHandle;
 use crate::detours::{CAPTURING, ORDERED, WATCHED};
 use crate::front::Front;
-use crate::heap::{CLEAN, Label};
+use crate::heap::{CLEAN, Label, Mark};
+use crate::map::PARKED;
 use crate::recovery::Need;
 
 /// Who may take a block that the capture has freed.
@@ -28,8 +33,11 @@ pub(super) struct Spare {
 
 #[derive(Default)]
 pub(super) struct CaptureState {
-    /// The streams being captured, each of them pinned. Empty while the capture is closed.
+    /// The streams being captured, each of them pinned. Empty while the capture is closed. Only the first
+    /// may use what is in the heap under the capture's label.
     streams: Vec<Label>,
+    /// `CLEAN` until the capture is first opened.
+    label: Label,
     pub spare: Vec<Spare>,
 }
 
@@ -42,31 +50,13 @@ impl Book {
             .map(|(&id, _)| id)
     }
 
-    /// Keeps a freed block if a graph may use it, or gives it back. `alone` says that it waits for
-    /// nothing but its home stream.
-    pub(super) fn keep_for_capture(
-        &mut self,
-        block: Held,
-        owner: Option<u64>,
-        alone: bool,
-    ) -> Option<Held> {
-        let in_order = block.home != CLEAN && self.timeline(block.home).immediate;
-        let Some(capture) = owner
-            .or(self.capture_of(block.home))
-            .and_then(|id| self.captures.get_mut(&id))
-        else {
-            return Some(block);
-        };
-        let reuse = match owner {
-            None => Reuse::Never,
-            _ if capture.streams.is_empty() => Reuse::Anyone,
-            _ if alone && in_order && capture.streams.contains(&block.home) => {
-                Reuse::Stream(block.home)
-            }
-            _ => Reuse::Later,
-        };
-        capture.spare.push(Spare { block, reuse });
-        None
+    /// The labels that no stream may borrow from.
+    pub(super) fn capture_labels(&self) -> Vec<Label> {
+        self.captures
+            .values()
+            .map(|capture| capture.label)
+            .filter(|&label| label != CLEAN)
+            .collect()
     }
 
     fn take_spare(&mut self, id: u64, label: Label, size: u64, align: u64) -> Option<Held> {
@@ -86,20 +76,75 @@ impl Book {
 }
 
 impl Front {
+    /// Keeps a freed block if a graph may use it, or gives it back. `alone` says that it waits for
+    /// nothing but its home stream.
+    pub(super) fn keep_for_capture(
+        &self,
+        book: &mut Book,
+        block: Held,
+        owner: Option<u64>,
+        alone: bool,
+    ) -> Option<Held> {
+        let in_order = alone && block.home != CLEAN && book.timeline(block.home).immediate;
+        let Some(id) = owner.or(book.capture_of(block.home)) else {
+            return Some(block);
+        };
+        let Some(capture) = book.captures.get(&id) else {
+            return Some(block);
+        };
+        let reuse = match owner {
+            None => Reuse::Never,
+            _ if capture.streams.is_empty() => Reuse::Anyone,
+            _ if in_order && capture.streams.contains(&block.home) => Reuse::Stream(block.home),
+            _ => Reuse::Later,
+        };
+        let (on_first, label) = (
+            capture
+                .streams
+                .first()
+                .is_some_and(|&first| reuse == Reuse::Stream(first)),
+            capture.label,
+        );
+        if !(on_first && self.free_under(book, label, &block)) {
+            book.captures
+                .get_mut(&id)?
+                .spare
+                .push(Spare { block, reuse });
+        }
+        None
+    }
+
+    fn free_under(&self, book: &mut Book, label: Label, block: &Held) -> bool {
+        let mark = book.next_mark(label);
+        let freed = self
+            .heap
+            .as_ref()
+            .and_then(|heap| heap.free_marked(block.address, PARKED, mark));
+        book.mark(label);
+        book.timeline(label).freed += freed.unwrap_or(0);
+        freed.is_some()
+    }
+
     pub(super) fn allocate_captured(
         &self,
         size: u64,
         align: u64,
         id: u64,
-        label: Label,
+        stream: Label,
     ) -> Result<Address> {
         let block_size = self.pool.block_size(size, align);
-        let spare = self.book.lock().take_spare(id, label, block_size, align);
+        let mut book = self.book.lock();
+        let first = book
+            .captures
+            .get(&id)
+            .filter(|capture| capture.streams.first() == Some(&stream));
+        let own = first.map_or(CLEAN, |capture| capture.label);
+        let spare = book.take_spare(id, stream, block_size, align);
+        drop(book);
+        let attempt = |need| self.grow(size, align, own, need);
         let address = match spare {
-            Some(block) => self.pool.unpark(block.address).map(|()| block.address)?,
-            None => self.attempt(size, align, Need::Usual).or_else(|error| {
-                self.recover(size, error, |need| self.attempt(size, align, need))
-            })?,
+            Some(block) => self.unpark(block.address)?,
+            None => attempt(Need::Usual).or_else(|error| self.recover(size, error, attempt))?,
         };
         let mut book = self.book.lock();
         book.watched.entry(address).or_default().capture = Some(id);
@@ -125,6 +170,7 @@ impl Capture {
         // It is the last chance to learn what is free.
         front.poll(true);
         front.backing.detours.set(ORDERED, true);
+        front.heap.iter().for_each(|heap| heap.keep_clean());
         front
             .book
             .lock()
@@ -138,16 +184,26 @@ impl Capture {
     pub fn begin(&self, stream: &StreamHandle) -> Result<()> {
         let front = self.pool.front();
         front.backing.detours.set(CAPTURING, true);
-        let (mut book, label) = front
+        let outcome = front
             .open_book(stream)
-            .inspect_err(|_| self.update(&front.book.lock()))?;
-        if book.capture_of(label).is_none()
-            && let Some(capture) = book.captures.get_mut(&self.id)
-        {
-            capture.streams.push(label);
-            book.timeline(label).pins += 1;
+            .and_then(|(mut book, label)| self.join(&mut book, label));
+        self.update(&front.book.lock());
+        outcome
+    }
+
+    fn join(&self, book: &mut Book, stream: Label) -> Result<()> {
+        if book.capture_of(stream).is_some() {
+            return Ok(());
         }
-        self.update(&book);
+        let mut own = book.captures.entry(self.id).or_default().label;
+        if own == CLEAN {
+            own = book.vacant_label()?;
+            book.timeline(own).pins += 1;
+        }
+        book.timeline(stream).pins += 1;
+        let capture = book.captures.entry(self.id).or_default();
+        capture.label = own;
+        capture.streams.push(stream);
         Ok(())
     }
 
@@ -195,11 +251,22 @@ impl Drop for Capture {
         self.end();
         let front = self.pool.front();
         let mut book = front.book.lock();
-        let Some(capture) = book.captures.remove(&self.id) else {
+        let Some(CaptureState { label, spare, .. }) = book.captures.remove(&self.id) else {
             return;
         };
+        if label != CLEAN {
+            let sequence = book.next_mark(label).sequence;
+            book.mark(label);
+            let timeline = book.timeline(label);
+            (timeline.completed, timeline.freed_complete) = (sequence, timeline.freed);
+            timeline.pins -= 1;
+            front
+                .heap
+                .iter()
+                .for_each(|heap| heap.complete(Mark { label, sequence }));
+        }
         book.limbo
-            .extend(capture.spare.into_iter().map(|spare| spare.block));
+            .extend(spare.into_iter().map(|spare| spare.block));
         book.watched.retain(|_, watch| {
             watch.capture = watch.capture.filter(|&id| id != self.id);
             watch.capture.is_some() || !watch.users.is_empty()

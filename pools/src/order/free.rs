@@ -2,12 +2,13 @@
 
 use usmpool_providers::{Address, EventHandle, Result, StreamHandle};
 
-use super::book::{Held, Wait};
-use super::timeline::Stashed;
+use super::book::{Book, Held, Wait};
+use super::stash::Stashed;
 use crate::detours::{CAPTURING, ORDERED, WATCHED};
 use crate::front::Front;
 use crate::heap::{CLEAN, Label};
-use crate::map::{LIVE, SLABS};
+use crate::lock::Guard;
+use crate::map::{LIVE, PARKED, SLABS};
 use crate::pool::not_a_block;
 
 /// While the heap grows, an event follows this many frees.
@@ -19,33 +20,77 @@ impl Front {
     /// Frees a block once the work given to `stream` so far has finished.
     #[inline]
     pub fn free_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
-        let (mut book, mut label) = self.open_book(stream)?;
-        if self.backing.detours.any(CAPTURING)
-            || (!book.watched.is_empty() && book.watched.contains_key(&address))
-        {
-            drop(book);
+        if self.backing.detours.any(CAPTURING | WATCHED) && self.is_watched(address) {
             return self.hold(address, Some(stream), Vec::new());
         }
-        let marked = self
-            .heap
-            .as_ref()
-            .filter(|_| SLABS.likely(address).is_none())
-            .and_then(|heap| heap.free_marked(address, LIVE, book.next_mark(label)));
-        if let Some(size) = marked {
-            book.mark(label);
-            book.timeline(label).freed += size;
-            self.backing.note_freed(size);
-        } else {
-            drop(book);
-            let size = self.pool.park(address)?;
-            (book, label) = self
-                .open_book(stream)
-                .inspect_err(|_| drop(self.pool.unpark(address)))?;
-            let sequence = book.mark(label).sequence;
-            book.timeline(label)
-                .stash
-                .push(size, Stashed { address, sequence });
+        match SLABS.likely(address).and_then(|slab| {
+            self.backing
+                .lanes
+                .change_quickly(slab, address, LIVE, PARKED)
+        }) {
+            Some((size, _)) => self.stash(address, self.quick.class_for(size, 0), size, stream),
+            None => self.free_large_on(address, stream),
         }
+    }
+
+    #[inline(never)]
+    fn free_large_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        if let Some(heap) = &self.heap {
+            let (mut book, label) = self.open_book(stream)?;
+            if let Some(size) = heap.free_marked(address, LIVE, book.next_mark(label)) {
+                book.mark(label);
+                book.timeline(label).freed += size;
+                self.backing.note_freed(size);
+                self.follow_free(book, label, stream);
+                return Ok(());
+            }
+        }
+        self.park_and_stash(address, stream)
+    }
+
+    #[inline(never)]
+    fn park_and_stash(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        let size = self.pool.park(address)?;
+        let class = SLABS
+            .owned(address, self.backing.identity)
+            .and(self.quick.class_for(size, 0));
+        self.stash(address, class, size, stream)
+    }
+
+    #[inline(always)]
+    fn stash(
+        &self,
+        address: Address,
+        class: Option<usize>,
+        size: u64,
+        stream: &StreamHandle,
+    ) -> Result<()> {
+        let (mut book, label) = self
+            .open_book(stream)
+            .inspect_err(|_| drop(self.pool.unpark(address)))?;
+        let sequence = book.mark(label).sequence;
+        book.timeline(label)
+            .stash
+            .push(class, size, Stashed { address, sequence });
+        self.follow_free(book, label, stream);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn follow_free(&self, book: Guard<'_, Book>, label: Label, stream: &StreamHandle) {
+        let timeline = &book.timelines[usize::from(label) - 1];
+        if book.eager_frees != 0
+            || !timeline.immediate
+            || !timeline.records_anywhere
+            || timeline.stash.is_overfull()
+        {
+            self.record_or_poll(book, label, stream);
+        }
+    }
+
+    /// Records an event behind a free if one is needed now, and looks at the stream if much waits on it.
+    #[cold]
+    fn record_or_poll(&self, mut book: Guard<'_, Book>, label: Label, stream: &StreamHandle) {
         book.eager_frees = book.eager_frees.saturating_sub(1);
         let eager = book.eager_frees != 0;
         let timeline = book.timeline(label);
@@ -61,7 +106,6 @@ impl Front {
         if crowded {
             self.poll(true);
         }
-        Ok(())
     }
 
     /// Frees a block once `event` has completed.
@@ -74,9 +118,13 @@ impl Front {
 
     /// Takes over a plain free if streams or a capture have a claim on the block.
     pub fn hold_if_watched(&self, address: Address) -> Option<Result<()>> {
-        let watched =
-            self.backing.detours.any(CAPTURING) || self.book.lock().watched.contains_key(&address);
-        watched.then(|| self.hold(address, None, Vec::new()))
+        self.is_watched(address)
+            .then(|| self.hold(address, None, Vec::new()))
+    }
+
+    #[inline(never)]
+    fn is_watched(&self, address: Address) -> bool {
+        self.backing.detours.any(CAPTURING) || self.book.lock().watched.contains_key(&address)
     }
 
     /// Parks a live block until `stream`, the streams that used it and `waits` are all done with it.
@@ -118,7 +166,7 @@ impl Front {
             waits,
             home,
         };
-        if let Some(block) = book.keep_for_capture(block, watch.capture, alone) {
+        if let Some(block) = self.keep_for_capture(&mut book, block, watch.capture, alone) {
             book.limbo.push_back(block);
         }
         if self.backing.detours.any(CAPTURING) {

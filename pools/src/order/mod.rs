@@ -14,6 +14,7 @@ mod book;
 mod capture;
 mod free;
 mod poll;
+mod stash;
 mod timeline;
 
 use usmpool_providers::{Result, StreamHandle, catch_panic};

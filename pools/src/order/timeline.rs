@@ -4,11 +4,9 @@
 
 use std::collections::VecDeque;
 
-use hashbrown::HashMap;
-use usmpool_providers::{Address, EventHandle, StreamHandle};
+use usmpool_providers::{EventHandle, StreamHandle};
 
-/// A stash may grow this far before its stream is asked how far it has come.
-const STASH_ALLOWANCE: u64 = 4 << 20;
+use super::stash::Stash;
 
 /// An event that covers every free up to a sequence number.
 #[derive(Clone)]
@@ -70,71 +68,5 @@ impl Timeline {
 
     pub fn is_idle(&self) -> bool {
         self.completed >= self.last_free && self.pins == 0 && self.stash.bytes == 0
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(super) struct Stashed {
-    pub address: Address,
-    pub sequence: u64,
-}
-
-/// Parked blocks that were freed on one stream, by usable size, the oldest first.
-#[derive(Default)]
-pub(super) struct Stash {
-    by_size: HashMap<u64, VecDeque<Stashed>>,
-    pub bytes: u64,
-    /// What was left after the last look at the stream.
-    remainder: u64,
-}
-
-impl Stash {
-    #[inline]
-    pub fn push(&mut self, size: u64, block: Stashed) {
-        self.by_size.entry(size).or_default().push_back(block);
-        self.bytes += size;
-    }
-
-    #[inline]
-    pub fn is_overfull(&self) -> bool {
-        self.bytes > STASH_ALLOWANCE + 2 * self.remainder
-    }
-
-    #[inline]
-    pub fn take_newest(&mut self, size: u64, align: u64) -> Option<Address> {
-        let block = self
-            .by_size
-            .get_mut(&size)?
-            .pop_back_if(|block| block.address.is_aligned(align))?;
-        self.bytes -= size;
-        Some(block.address)
-    }
-
-    pub fn take_oldest(&mut self, size: u64, align: u64, through: u64) -> Option<Stashed> {
-        let fits =
-            |block: &mut Stashed| block.address.is_aligned(align) && block.sequence <= through;
-        let block = self.by_size.get_mut(&size)?.pop_front_if(fits)?;
-        self.bytes -= size;
-        Some(block)
-    }
-
-    /// Each size that has blocks, with their number.
-    pub fn sizes(&self) -> impl Iterator<Item = (u64, usize)> {
-        self.by_size
-            .iter()
-            .map(|(&size, blocks)| (size, blocks.len()))
-            .filter(|&(_, count)| count != 0)
-    }
-
-    /// Takes out the blocks freed up to a sequence number, with their sizes.
-    pub fn take_complete(&mut self, through: u64, into: &mut Vec<(Address, u64)>) {
-        self.by_size.retain(|&size, blocks| {
-            while let Some(block) = blocks.pop_front_if(|block| block.sequence <= through) {
-                self.bytes -= size;
-                into.push((block.address, size));
-            }
-            !blocks.is_empty()
-        });
-        self.remainder = self.bytes;
     }
 }

@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use usmpool_providers::{Address, Result};
 
 use super::SlabSource;
-use super::cache::{Cache, Class, FreeBlock, Posted, SlabSpan, shelf_capacity};
+use super::cache::{Cache, Class, Posted, SlabSpan, shelf_capacity};
 use super::mail::{MAIL_BYTES, announce};
+use super::quick::{Quick, block_starting, change_own};
 use crate::classes::{Classes, padded};
 use crate::lanes::{Lane, lane_count};
 use crate::lock::Guard;
@@ -25,15 +26,6 @@ pub(crate) struct Engine<S> {
     table: Box<[Class]>,
     max_align: u64,
     pub source: S,
-}
-
-/// The block that starts at `address`, if one does.
-#[inline(always)]
-fn block_starting(span: SlabSpan, class: Class, address: Address) -> Option<FreeBlock> {
-    let offset = address.get().wrapping_sub(span.base());
-    let index = class.index(offset);
-    let state = span.detail.states.get(index as usize)?;
-    (index * class.size == offset).then_some(FreeBlock { address, state })
 }
 
 impl<S: SlabSource> Engine<S> {
@@ -66,6 +58,10 @@ impl<S: SlabSource> Engine<S> {
         (size <= self.largest && align <= self.max_align).then(|| self.classes.of(size))
     }
 
+    pub fn quick(&self) -> Quick {
+        Quick::new(self.classes, self.largest, self.max_align)
+    }
+
     pub fn class_size(&self, class: usize) -> u64 {
         self.classes.size(class)
     }
@@ -96,18 +92,7 @@ impl<S: SlabSource> Engine<S> {
         Ok(block.address)
     }
 
-    #[inline(always)]
     pub fn allocate(&self, class: usize) -> Result<Address> {
-        if let Some((lane, cache)) = self.backing.lanes.enter_biased()
-            && let Ok(address) = self.hand_out(lane, cache, class)
-        {
-            return Ok(address);
-        }
-        self.allocate_slowly(class)
-    }
-
-    #[inline(never)]
-    fn allocate_slowly(&self, class: usize) -> Result<Address> {
         loop {
             let (lane, cache) = self.backing.lanes.enter();
             if let Some(address) = self.allocate_in(lane, cache, class) {
@@ -167,47 +152,6 @@ impl<S: SlabSource> Engine<S> {
         (lane, cache)
     }
 
-    /// [`Self::change`] for a block of the caller's own lane, if it can be done at once.
-    #[inline(always)]
-    pub fn change_quickly(&self, address: Address, from: u8, to: u8) -> Option<u64> {
-        let span = SLABS.likely(address)?;
-        let (lane, mut cache) = self.backing.lanes.enter_biased()?;
-        if span.detail.home.load(Relaxed) != lane.home {
-            return None;
-        }
-        let shared = cache.shared;
-        let shelf = cache
-            .shelves
-            .get_mut(usize::from(span.detail.class.load(Relaxed)))?;
-        let (block, size) = (
-            block_starting(span, shelf.class, address)?,
-            shelf.class.size,
-        );
-        if (to == FREE && shelf.ready.len() == shelf.ready.capacity())
-            || !change_own(block, shared, from, to)
-        {
-            return None;
-        }
-        if to == FREE {
-            shelf.ready.push(block);
-        }
-        let ticks = self.count_change(lane, size, from, to);
-        drop(cache);
-        if ticks {
-            self.backing.tick();
-        }
-        Some(size)
-    }
-
-    /// Says whether it is time to look at the clock.
-    #[inline(always)]
-    fn count_change(&self, lane: &Lane, size: u64, from: u8, to: u8) -> bool {
-        if from == LIVE {
-            lane.ledger.subtract(&self.backing.lanes.totals, size);
-        }
-        to == LIVE && lane.ledger.add(&self.backing.lanes.totals, size)
-    }
-
     /// Moves a block of one of this pool's slabs between states, and returns its size.
     #[inline(always)]
     pub fn change(&self, span: SlabSpan, address: Address, from: u8, to: u8) -> Result<u64> {
@@ -240,7 +184,11 @@ impl<S: SlabSource> Engine<S> {
             changed.then_some((block, shelf.class.size))
         });
         let (block, size) = changed.ok_or_else(|| not_a_block(address))?;
-        let ticks = self.count_change(lane, size, from, to);
+        let totals = &self.backing.lanes.totals;
+        if from == LIVE {
+            lane.ledger.subtract(totals, size);
+        }
+        let ticks = to == LIVE && lane.ledger.add(totals, size);
         match (to, own) {
             (FREE, true) => {
                 cache.shelve(class, block, self.backing.identity);
@@ -370,22 +318,6 @@ impl<S: SlabSource> Engine<S> {
             .iter()
             .try_for_each(|lane| self.tidy(lane, |cache| cache.check(lane.home)))
     }
-}
-
-/// Changes the state of a block whose lane is locked.
-#[inline(always)]
-fn change_own(block: FreeBlock, shared: bool, from: u8, to: u8) -> bool {
-    if shared {
-        return block
-            .state
-            .compare_exchange(from, to, Acquire, Relaxed)
-            .is_ok();
-    }
-    let matches = block.state.load(Relaxed) == from;
-    if matches {
-        block.state.store(to, Relaxed);
-    }
-    matches
 }
 
 impl<S> Drop for Engine<S> {

@@ -3,6 +3,7 @@
 mod cache;
 mod engine;
 mod mail;
+mod quick;
 
 use usmpool_ctl::Knobs;
 use usmpool_providers::{Address, Result};
@@ -12,6 +13,7 @@ use crate::{BucketStats, Pool, Range, Sweep};
 use cache::SlabSpan;
 pub(crate) use cache::{Cache, Parcel};
 pub(crate) use engine::Engine;
+pub(crate) use quick::Quick;
 
 /// A pool of large blocks that also lends memory for slabs, which it does not count as in use.
 pub(crate) trait SlabSource: Pool {
@@ -25,18 +27,6 @@ impl<S: SlabSource> Engine<S> {
     #[inline(always)]
     fn slab_at(&self, address: Address) -> Option<SlabSpan> {
         SLABS.owned(address, self.backing.identity)
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Pool::free`].
-    #[inline(never)]
-    unsafe fn free_slowly(&self, address: Address) -> Result<()> {
-        match self.slab_at(address) {
-            Some(slab) => self.change(slab, address, LIVE, FREE).map(drop),
-            // SAFETY: the caller's promise.
-            None => unsafe { self.source.free(address) },
-        }
     }
 }
 
@@ -53,10 +43,10 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
 
     #[inline]
     unsafe fn free(&self, address: Address) -> Result<()> {
-        match self.change_quickly(address, LIVE, FREE) {
-            Some(_) => Ok(()),
+        match self.slab_at(address) {
+            Some(slab) => self.change(slab, address, LIVE, FREE).map(drop),
             // SAFETY: the caller's promise.
-            None => unsafe { self.free_slowly(address) },
+            None => unsafe { self.source.free(address) },
         }
     }
 
@@ -98,18 +88,11 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
         }
     }
 
-    fn thread_cache_serves(&self, size: u64, align: u64) -> bool {
-        self.class_for(size, align).is_some()
-    }
-
     fn passes_through(&self, address: Address) -> bool {
         self.source.passes_through(address)
     }
 
     fn park(&self, address: Address) -> Result<u64> {
-        if let Some(size) = self.change_quickly(address, LIVE, PARKED) {
-            return Ok(size);
-        }
         match self.slab_at(address) {
             Some(slab) => self.change(slab, address, LIVE, PARKED),
             None => self.source.park(address),
@@ -117,9 +100,6 @@ unsafe impl<S: SlabSource> Pool for Engine<S> {
     }
 
     fn unpark(&self, address: Address) -> Result<()> {
-        if self.change_quickly(address, PARKED, LIVE).is_some() {
-            return Ok(());
-        }
         match self.slab_at(address) {
             Some(slab) => self.change(slab, address, PARKED, LIVE).map(drop),
             None => self.source.unpark(address),
