@@ -15,3 +15,15 @@ pub use usmpool_providers::*;
 #[cfg(all(doctest, feature = "level-zero"))]
 #[doc = include_str!("../docs/embedding.md")]
 struct EmbeddingPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/pools.md")]
+struct PoolsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/streams.md")]
+struct StreamsPage;
