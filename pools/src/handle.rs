@@ -15,10 +15,14 @@ use usmpool_providers::{
 use crate::detours::{OBSERVED, OF_FREE, SWEEP};
 use crate::front::Front;
 use crate::gate::Gate;
+use crate::heap::GRANULE;
 use crate::lock::Patience;
 use crate::order::stream_key;
 use crate::pool::not_a_block;
 use crate::{Backing, BucketStats, Capture, Leak, Pool, PoolStats, Range};
+
+/// A block up to this size stays where it is when it shrinks.
+const KEPT_WHOLE: u64 = 32 << 10;
 
 /// A shared pool. It is destroyed, and its memory returned, when the last handle and the last
 /// [`Block`](crate::Block) are dropped.
@@ -112,10 +116,14 @@ impl PoolHandle {
         self.require_host_access("reallocation")?;
         let old_size = self.usable_size(address)?;
         let (front, shrinks) = (self.front(), size <= old_size && size != 0);
-        let resizes = || front.is_routine(size, 0, OF_FREE) && front.pool.resize(address, size);
-        if (shrinks && (size > old_size / 2 || front.pool.block_size(size, align) >= old_size))
-            || resizes()
-        {
+        // Moving a small block to a smaller class would cost more than it saves.
+        let stays = shrinks && (size > old_size / 2 || old_size <= KEPT_WHOLE);
+        let resizes = || {
+            old_size >= GRANULE
+                && front.is_routine(size, 0, OF_FREE)
+                && front.pool.resize(address, size)
+        };
+        if stays || resizes() || (shrinks && front.pool.block_size(size, align) >= old_size) {
             return Ok(address);
         }
         let moved = self.allocate_raw(size, align)?;

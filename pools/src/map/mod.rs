@@ -2,6 +2,7 @@
 //! among spans shorter than 64 KiB.
 
 mod span;
+mod storage;
 mod zone;
 
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use crate::lock::{Lock, MAP};
 use crate::owner::Identity;
 use span::Detail;
 pub(crate) use span::{FREE, LENT, LIVE, PARKED, Region, Slab, Span};
+use storage::Storage;
 use zone::{COARSE_BITS, FINE_BITS, ZONE_BITS, Zone};
 
 pub(crate) static REGIONS: Map<Region> = Map::new();
@@ -35,6 +37,7 @@ struct Writer<D: 'static> {
     /// Spare descriptors, by the logarithm of their capacity.
     spare: [Vec<&'static Span<D>>; usize::BITS as usize],
     serial: u64,
+    storage: Storage,
 }
 
 impl<D: Detail> Writer<D> {
@@ -68,6 +71,7 @@ impl<D: Detail> Map<D> {
                 short: [const { BTreeMap::new() }; _],
                 spare: [const { Vec::new() }; _],
                 serial: 0,
+                storage: Storage::new(),
             }),
         }
     }
@@ -159,7 +163,7 @@ impl<D: Detail> Map<D> {
         let layer = self.layer_for(&writer, range)?;
         let capacity = blocks.next_power_of_two();
         let spare = writer.spare[capacity.ilog2() as usize].pop();
-        let span = spare.unwrap_or_else(|| Span::create(capacity));
+        let span = spare.unwrap_or_else(|| Span::create(&mut writer.storage, capacity));
         writer.serial += 1;
         prepare(&span.detail);
         span.describe(range, owner, writer.serial, layer);

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use crossbeam_utils::atomic::AtomicCell;
 use usmpool_providers::Address;
 
+use super::storage::Storage;
 use crate::Range;
 use crate::owner::Identity;
 
@@ -32,8 +33,10 @@ pub(crate) struct Span<D> {
 
 /// What a descriptor holds besides its range.
 pub(crate) trait Detail: Sync + 'static {
-    /// A detail with room for `capacity` blocks.
-    fn with_capacity(capacity: usize) -> Self;
+    /// Whether it keeps a state for each of its blocks.
+    const HAS_STATES: bool;
+
+    fn new(states: &'static [AtomicU8]) -> Self;
     fn capacity(&self) -> usize;
 }
 
@@ -62,7 +65,9 @@ pub(crate) struct Slab {
 }
 
 impl Detail for Region {
-    fn with_capacity(_: usize) -> Self {
+    const HAS_STATES: bool = false;
+
+    fn new(_: &'static [AtomicU8]) -> Self {
         Self::default()
     }
 
@@ -71,16 +76,10 @@ impl Detail for Region {
     }
 }
 
-/// Two slabs' states never share a cache line, since two threads would fight over it.
-#[repr(align(64))]
-struct Line(#[expect(dead_code, reason = "read through `states`")] [AtomicU8; 64]);
-
 impl Detail for Slab {
-    fn with_capacity(capacity: usize) -> Self {
-        let lines = (0..capacity.div_ceil(64)).map(|_| Line([const { AtomicU8::new(FREE) }; 64]));
-        let lines = Vec::leak(lines.collect());
-        // SAFETY: the lines are that many bytes of `AtomicU8` with no padding, and are never freed.
-        let states = unsafe { std::slice::from_raw_parts(lines.as_ptr().cast(), capacity) };
+    const HAS_STATES: bool = true;
+
+    fn new(states: &'static [AtomicU8]) -> Self {
         Self {
             home: 0.into(),
             states,
@@ -95,14 +94,14 @@ impl Detail for Slab {
 }
 
 impl<D: Detail> Span<D> {
-    pub(super) fn create(capacity: usize) -> &'static Self {
-        Box::leak(Box::new(Self {
+    pub(super) fn create(storage: &mut Storage, capacity: usize) -> &'static Self {
+        storage.place(if D::HAS_STATES { capacity } else { 0 }, |states| Self {
             base: 0.into(),
             size: 0.into(),
             owner: AtomicCell::new(None),
             stamp: 0.into(),
-            detail: D::with_capacity(capacity),
-        }))
+            detail: D::new(states),
+        })
     }
 
     pub(super) fn describe(
