@@ -12,6 +12,7 @@ Device::Device(int index, const std::string& config) : index_(index) {
   // only between peers.
   if (!all_devices_are_peers()) settings += "params.virtual_memory=false;";
   check(usmpool_pool_open((settings + config).c_str(), &pool_));
+  check(usmpool_pool_set_tag(pool_, tag()));
   whole_device_ = adopt(nullptr, USMPOOL_STREAM_TRANSIENT);
 }
 

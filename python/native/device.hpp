@@ -28,6 +28,7 @@ class Device {
   Device(int index, const std::string& config);
 
   usmpool_pool* pool() const { return pool_; }
+  uint64_t tag() const { return reinterpret_cast<uintptr_t>(this); }
 
   // The stream whose events follow exactly the work of `stream`, which is this device's.
   usmpool_stream* exact(CudaStream stream);

@@ -94,13 +94,13 @@ void usmpool_torch_free(void* block, size_t, int device, CudaStream stream) noex
 
 // PyTorch passes any tensor's memory, others' too, and names neither its device nor the stream's.
 void usmpool_torch_record_stream(void* pointer, CudaStream stream) {
-  usmpool_location location;
-  if (usmpool_lookup(pointer, &location) != USMPOOL_OK || !location.block) return;
+  uint64_t tag;
+  if (usmpool_owner_tag(pointer, &tag) != USMPOOL_OK) return;
   for_each_open_device([&](Device& owner) {
-    size_t size;
-    if (usmpool_usable_size(owner.pool(), location.block, &size) != USMPOOL_OK) return;
+    if (owner.tag() != tag) return;
     auto record = [&](Device& user) {
-      check(usmpool_record_use(owner.pool(), location.block, user.exact(stream)));
+      usmpool_status status = usmpool_record_use(owner.pool(), pointer, user.exact(stream));
+      if (status != USMPOOL_INVALID_POINTER) check(status);
     };
     // Null is the default stream of every device.
     stream ? record(device_at(device_of(stream))) : for_each_open_device(record);

@@ -9,9 +9,6 @@ use super::{Block, Kind, Library, Memory, Pool};
 
 type Owned = foreign::Owned<C>;
 
-/// `usmpool_location`, whose first field is the tag.
-type Location = [u64; 7];
-
 functions! {
     C:
     usmpool_pool_open: unsafe extern "C" fn(*const c_char, *mut Raw) -> c_int,
@@ -23,7 +20,7 @@ functions! {
     usmpool_free: unsafe extern "C" fn(Raw, Raw) -> c_int,
     usmpool_free_by_address: unsafe extern "C" fn(Raw) -> c_int,
     usmpool_usable_size: unsafe extern "C" fn(Raw, Raw, *mut usize) -> c_int,
-    usmpool_lookup: unsafe extern "C" fn(Raw, *mut Location) -> c_int,
+    usmpool_owner_tag: unsafe extern "C" fn(Raw, *mut u64) -> c_int,
     usmpool_ctl_get_u64: unsafe extern "C" fn(Raw, *const c_char, *mut u64) -> c_int,
     usmpool_ctl_run: unsafe extern "C" fn(Raw, *const c_char, *const c_char, *mut *mut c_char) -> c_int,
 }
@@ -150,9 +147,9 @@ impl Pool for Owned {
 
     #[inline]
     fn tag_from(&self, block: Block) -> u64 {
-        let mut location = Location::default();
-        call!(self.library, usmpool_lookup(block.as_ptr(), &mut location));
-        location[0]
+        let mut tag = 0;
+        call!(self.library, usmpool_owner_tag(block.as_ptr(), &mut tag));
+        tag
     }
 
     fn used_bytes(&self) -> u64 {

@@ -236,6 +236,9 @@ enum usmpool_status usmpool_usable_size(const struct usmpool_pool *pool,
                                         const void *block,
                                         size_t *size);
 
+// The tag of the pool whose memory holds an address. It takes no lock, unlike `usmpool_lookup`.
+enum usmpool_status usmpool_owner_tag(const void *pointer, uint64_t *tag);
+
 // Finds the pool, block and driver allocation around any address.
 enum usmpool_status usmpool_lookup(const void *pointer, struct usmpool_location *location);
 
@@ -394,7 +397,7 @@ enum usmpool_status usmpool_on_warning(void (*warn)(void *data, const char *mess
 // `config` is a C string.
 enum usmpool_status usmpool_pool_open(const char *config, struct usmpool_pool **pool);
 
-// Sets the number that `usmpool_lookup` reports for the pool's memory. At first it is 0.
+// Sets the number that `usmpool_owner_tag` reports for the pool's memory. At first it is 0.
 enum usmpool_status usmpool_pool_set_tag(const struct usmpool_pool *pool, uint64_t tag);
 
 // Lets kernels on the device of `peer` use the memory of `pool`: live, cached and still to come.

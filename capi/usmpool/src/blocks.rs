@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use usmpool::{Error, ErrorKind, MemoryKind};
+use usmpool::{Address, Error, ErrorKind, MemoryKind};
 
 use crate::arguments::{address, required};
 use crate::pool::{Pool, handle};
@@ -95,6 +95,28 @@ pub extern "C" fn usmpool_usable_size(
     })
 }
 
+#[cold]
+fn foreign(address: Address) -> Error {
+    Error::new(
+        ErrorKind::InvalidPointer,
+        format_args!("no pool holds {address}"),
+    )
+}
+
+/// The tag of the pool whose memory holds an address. It takes no lock, unlike `usmpool_lookup`.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_owner_tag(
+    pointer: *const c_void,
+    tag: Option<&mut MaybeUninit<u64>>,
+) -> Status {
+    produce(tag, || {
+        let address = address(pointer)?;
+        Ok(usmpool::owner_of(address)
+            .ok_or_else(|| foreign(address))?
+            .tag())
+    })
+}
+
 /// Where memory lives.
 #[repr(C)]
 #[derive(Default)]
@@ -136,12 +158,7 @@ pub extern "C" fn usmpool_lookup(
 ) -> Status {
     produce(location, || {
         let address = address(pointer)?;
-        let found = usmpool::lookup(address).ok_or_else(|| {
-            Error::new(
-                ErrorKind::InvalidPointer,
-                format_args!("no pool holds {address}"),
-            )
-        })?;
+        let found = usmpool::lookup(address).ok_or_else(|| foreign(address))?;
         Ok(Location {
             tag: found.pool.tag(),
             pool_id: found.pool.id(),

@@ -62,7 +62,7 @@ pub unsafe extern "C" fn usmpool_pool_open(
     unsafe { open(config, pool, discover) }
 }
 
-/// Sets the number that `usmpool_lookup` reports for the pool's memory. At first it is 0.
+/// Sets the number that `usmpool_owner_tag` reports for the pool's memory. At first it is 0.
 #[unsafe(no_mangle)]
 pub extern "C" fn usmpool_pool_set_tag(pool: Option<&Pool>, tag: u64) -> Status {
     run(|| handle(pool).map(|pool| pool.set_tag(tag)))

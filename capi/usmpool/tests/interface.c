@@ -26,7 +26,9 @@ static void blocks_on_the_host(const char *config) {
     OK(usmpool_usable_size(pool, block, &size));
     OK(usmpool_lookup((char *)block + MIB, &location));
     EXPECT(size >= 3 * MIB && location.block == block && location.block_size == size);
-    EXPECT(location.tag == 7 && location.memory == USMPOOL_MEMORY_HOST);
+    uint64_t tag;
+    OK(usmpool_owner_tag((char *)block + MIB, &tag));
+    EXPECT(tag == 7 && location.tag == 7 && location.memory == USMPOOL_MEMORY_HOST);
 
     EXPECT(usmpool_free(pool, (char *)block + 64) == USMPOOL_INVALID_POINTER);
     EXPECT(usmpool_lookup(&size, &location) == USMPOOL_INVALID_POINTER);

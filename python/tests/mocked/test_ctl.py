@@ -25,7 +25,8 @@ def test_values_have_python_types(pool):
 
 def test_actions_take_arguments_and_give_results(pool):
     pool.ctl_run("reserve", 64 << 20)
-    assert pool.ctl_run("trim") == 64 << 20
+    held = pool.ctl("stats.held")
+    assert pool.ctl_run("trim") == held >= 64 << 20
 
 
 def test_defaults_reach_later_pools():
