@@ -19,7 +19,7 @@ fn alone(test: impl FnOnce()) -> Option<String> {
         return None;
     }
     let this_program = || Command::new(std::env::current_exe().unwrap());
-    let mut command = usmpool_rig::Driver::get().map_or_else(this_program, |it| it.rerun());
+    let mut command = usmpool_rig::Driver::get().map_or_else(this_program, unchecked);
     let name = std::thread::current().name().unwrap().to_owned();
     let output = command
         .args([&name, "--exact", "--nocapture"])
@@ -33,6 +33,21 @@ fn alone(test: impl FnOnce()) -> Option<String> {
         output.status
     );
     Some(text)
+}
+
+/// The validation layer ends with the driver, which is before the frees under test.
+fn unchecked(driver: usmpool_rig::Driver) -> Command {
+    let checked = driver.rerun();
+    let mut command = Command::new(checked.get_program());
+    command.arg("--unchecked").args(checked.get_args());
+    for name in [
+        "LD_LIBRARY_PATH",
+        "LD_PRELOAD",
+        "ZE_ENABLE_VALIDATION_LAYER",
+    ] {
+        command.env_remove(name);
+    }
+    command
 }
 
 fn pools_on(provider: &str) -> [PoolHandle; 3] {
