@@ -18,6 +18,7 @@ const COPIES: [Copy; 4] = [
         "lock.rs",
         &[
             ("mod seat;", r#"mod seat { include!("seat.rs"); }"#),
+            ("not(miri)", "any()"),
             ("const fn new", "fn new"),
             ("FIRST_STREAK: u32 = 1 << 10", "FIRST_STREAK: u32 = 1"),
             ("use crossbeam_utils::", "use crate::shim::"),
@@ -34,6 +35,7 @@ const COPIES: [Copy; 4] = [
         "seat.rs",
         &[
             ("thread_local!", "crate::shim::thread_locals!"),
+            ("not(miri)", "any()"),
             ("const { Cell", "{ Cell"),
             (
                 "static VACANT: Mutex<Vec<&'static Seat>> = Mutex::new(Vec::new());",

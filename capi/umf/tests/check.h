@@ -15,6 +15,12 @@
 // Both UMF and Unified Runtime return zero for success.
 #define MUST(call) CHECK((call) == 0)
 
+static inline void *symbol_of(const char *library, const char *name) {
+    void *loaded = dlopen(library, RTLD_NOW), *symbol;
+    CHECK(loaded != NULL && (symbol = dlsym(loaded, name)) != NULL);
+    return symbol;
+}
+
 // Fails unless the libumf.so.1 that this process has loaded is the file at `expected`.
 static inline void *require_library(const char *expected) {
     void *loaded = dlopen("libumf.so.1", RTLD_NOW | RTLD_NOLOAD);

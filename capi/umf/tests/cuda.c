@@ -3,7 +3,7 @@
 
 #include <umf/providers/provider_cuda.h>
 
-#define CU(name, ...) ((int (*)())dlsym(dlopen("libcuda.so.1", RTLD_NOW), #name))(__VA_ARGS__)
+#define CU(name, ...) ((int (*)())symbol_of("libcuda.so.1", #name))(__VA_ARGS__)
 
 static void *context;
 

@@ -5,7 +5,7 @@
 #include <umf/providers/provider_level_zero.h>
 
 // The loader may need a newer C library than the one that links this program.
-#define ZE(name) ((__typeof__(&name))dlsym(dlopen("libze_loader.so.1", RTLD_NOW), #name))
+#define ZE(name) ((__typeof__(&name))symbol_of("libze_loader.so.1", #name))
 
 static ze_context_handle_t context;
 static ze_device_handle_t device;

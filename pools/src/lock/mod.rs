@@ -5,6 +5,14 @@
 //! first replaces the word, then forces a barrier on the whole process, then waits for the seat to
 //! clear. Either the owner sees the new word or the other thread sees the seat, so they never both enter.
 
+// With AVX-512 there are more vector registers than it saves.
+#[cfg(all(
+    target_arch = "x86_64",
+    target_os = "linux",
+    not(target_feature = "avx512f"),
+    not(miri)
+))]
+mod local;
 mod seat;
 
 use std::cell::UnsafeCell;

@@ -1,6 +1,5 @@
 //! What a thread keeps: its lane, and a seat once it has earned a lock's bias.
 
-use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
@@ -37,14 +36,26 @@ pub(super) const NO_SEAT: usize = usize::MAX;
 
 /// It has no destructor, so it works from `atexit` and from other thread-local destructors.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(crate) struct Thread {
     pub(super) seat: usize,
     /// The lane that this thread uses in every pool.
     pub lane: u8,
 }
 
+cfg_select! {
+    all(target_arch = "x86_64", target_os = "linux", not(target_feature = "avx512f"), not(miri)) => {
+        use super::local::THREAD;
+    }
+    _ => {
+        use std::cell::Cell;
+        thread_local! {
+            static THREAD: Cell<Thread> = const { Cell::new(Thread { seat: NO_SEAT, lane: 0 }) };
+        }
+    }
+}
+
 thread_local! {
-    static THREAD: Cell<Thread> = const { Cell::new(Thread { seat: NO_SEAT, lane: 0 }) };
     static LEASE: Lease = Lease::take();
 }
 

@@ -26,14 +26,12 @@ impl Pool {
         align: usize,
         through_table: impl FnOnce() -> Pointer,
     ) -> Pointer {
-        match self
-            .direct
-            .get()
-            .map(|pool| pool.allocate_raw(size as u64, align as u64))
-        {
-            Some(Ok(block)) => block.as_ptr(),
-            Some(Err(error)) => self.refused(size, align, error),
-            None => through_table(),
+        let Some(pool) = self.direct.get() else {
+            return through_table();
+        };
+        match pool.allocate_raw(size as u64, align as u64) {
+            Ok(block) => block.as_ptr(),
+            Err(error) => self.refused(size, align, error),
         }
     }
 

@@ -1,7 +1,7 @@
 //! Each thread's last failed provider and last native error.
 
-use std::cell::Cell;
-use std::io::Write;
+use std::cell::{Cell, RefCell};
+use std::ffi::CString;
 
 use usmpool::Error;
 
@@ -10,13 +10,11 @@ use super::family::{Family, Verdict};
 use crate::ffi::{Out, Text, put};
 use crate::status::{Outcome, Status};
 
-const MESSAGE_BYTES: usize = 512;
-
-// None has a destructor, so all still work while a thread exits.
 thread_local! {
     static FAILED: Cell<*const Provider> = const { Cell::new(std::ptr::null()) };
     static CODE: Cell<i32> = const { Cell::new(0) };
-    static MESSAGE: Cell<[u8; MESSAGE_BYTES]> = const { Cell::new([0; MESSAGE_BYTES]) };
+    /// It alone has a destructor, and so is gone while a thread exits.
+    static MESSAGE: RefCell<CString> = RefCell::default();
 }
 
 /// What a provider was asked to do.
@@ -47,21 +45,16 @@ pub(super) fn report(family: Family, action: Action, error: &Error) -> Status {
         Verdict::Plain(status) => return status,
         Verdict::Native(code, heading) => (code, heading),
     };
-    let mut message = [0; MESSAGE_BYTES];
-    // A long message is cut short of the terminator.
-    let _ = write!(&mut message[..MESSAGE_BYTES - 1], "{heading}: {error}");
     CODE.set(code);
-    MESSAGE.set(message);
+    let text = CString::new(format!("{heading}: {error}")).unwrap_or_default();
+    let _ = MESSAGE.try_with(|message| message.replace(text));
     Status::PROVIDER_SPECIFIC
 }
 
 /// The message lasts until the thread's next error.
 pub(super) fn last_native() -> (i32, Text) {
-    // SAFETY: the buffer is terminated, and lives as long as the thread.
-    (
-        CODE.get(),
-        MESSAGE.with(|message| unsafe { Text::from_pointer(message.as_ptr().cast()) }),
-    )
+    let message = MESSAGE.try_with(|message| Text::lend(&message.borrow()));
+    (CODE.get(), message.unwrap_or(Text::lend(c"")))
 }
 
 export!(
