@@ -53,6 +53,13 @@ impl Front {
         mut error: Error,
         attempt: impl Fn(Need) -> Result<T>,
     ) -> Result<T> {
+        // The request has been checked, so what is too large is the pool's rounding or padding.
+        if error.kind() == ErrorKind::TooLarge {
+            error = match attempt(Need::Exact) {
+                Ok(done) => return Ok(done),
+                Err(again) => again,
+            };
+        }
         if !error.is_out_of_memory() {
             return Err(error);
         }
@@ -77,7 +84,7 @@ impl Front {
                     continue;
                 }
                 let exact = |error: Error| {
-                    if error.is_out_of_memory() {
+                    if error.is_out_of_memory() || error.kind() == ErrorKind::TooLarge {
                         attempt(Need::Exact)
                     } else {
                         Err(error)

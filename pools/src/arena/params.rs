@@ -39,15 +39,17 @@ impl ArenaParams {
             1 << 30,
         )?;
         power_of_two("chunk_size", self.chunk_size.unwrap_or(1), 1 << 30)?;
-        let plain_only =
-            *self.whole_allocations.get_or_insert(info.whole_allocations) || self.exportable;
+        // A reserved range is aligned no further than the granularity.
+        let plain_only = *self.whole_allocations.get_or_insert(info.whole_allocations)
+            || self.exportable
+            || granularity.is_some_and(|granularity| self.min_block > Some(granularity));
         let default = info.prefers_virtual && granularity.is_some() && !plain_only;
         if !*self.virtual_memory.get_or_insert(default) {
             return Ok(());
         }
         if plain_only {
-            let message =
-                "virtual memory can't be exported, or keep blocks in separate allocations";
+            let message = "virtual memory can't be exported, keep blocks in separate allocations, \
+                 or have a min_block above its granularity";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         granularity

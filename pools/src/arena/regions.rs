@@ -93,7 +93,9 @@ impl Store {
             size if size <= least / 4 || self.params.region_size.is_some() => least.max(size),
             size => round_up(size, LARGE_PAGE),
         };
-        size.min(self.backing.provider().largest_request())
+        // Only rounding may be cut off. If the largest request has just been lowered, the provider refuses.
+        let unrounded = request.size - self.unit + 1;
+        size.min(self.backing.provider().largest_request().max(unrounded))
     }
 
     fn grow_plain(&self, request: &Request) -> Result<Range> {
