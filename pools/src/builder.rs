@@ -255,7 +255,6 @@ impl PoolBuilder {
             backing,
             kind,
             book: Default::default(),
-            recorders: 0.into(),
             recoveries: 0.into(),
         });
         let gate = Arc::new(Gate(Arc::downgrade(&front)));

@@ -1,8 +1,8 @@
 //! What every kind of pool shares: argument checks, decay, observers and the end of its life.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use usmpool_ctl::Bytes;
 use usmpool_providers::{Address, Result, StreamHandle, catch_panic};
@@ -30,8 +30,6 @@ pub(crate) struct Front {
     pub backing: Arc<Backing>,
     pub kind: &'static str,
     pub book: Lock<Book, ORDER>,
-    /// How many threads are recording an event on one of the book's streams.
-    pub recorders: AtomicU32,
     pub recoveries: AtomicU64,
 }
 

@@ -167,6 +167,7 @@ impl PoolHandle {
     }
 
     /// Allocates a block for work given to `stream` from now on. Other streams must be ordered after it.
+    /// Earlier work on `stream` may still be using the block, so free it on a stream even if it goes unused.
     ///
     /// The pool keeps the stream, and may record events on it later, until
     /// [`retire_stream`](Self::retire_stream).

@@ -7,6 +7,7 @@
 
 mod callbacks;
 mod conformance;
+mod hazards;
 mod model;
 mod process;
 mod properties;

@@ -41,8 +41,26 @@ impl Book {
         Some(stashed.next()?.address)
     }
 
+    /// Takes the smallest block, from `size` up to `most`, of those kept back from the pool.
+    fn take_kept(&mut self, size: u64, most: u64, align: u64) -> Option<Held> {
+        let fits = |it: &u64| (size..=most).contains(it);
+        let size = match most == size {
+            true => size,
+            false => self.kept.sizes().map(|it| it.0).filter(fits).min()?,
+        };
+        Some(Held {
+            address: self.kept.take_oldest(size, align, u64::MAX)?.address,
+            size,
+            waits: Vec::new(),
+            home: CLEAN,
+        })
+    }
+
     /// Takes the parked block that best fits, from `size` up to `most`, if there are `enough` such.
     fn take_pending(&mut self, size: u64, most: u64, align: u64, enough: u64) -> Option<Held> {
+        if let Some(block) = self.take_kept(size, most, align) {
+            return Some(block);
+        }
         let fits =
             |block: &Held| (size..=most).contains(&block.size) && block.address.is_aligned(align);
         let stashes = self.labels().zip(&self.timelines);
@@ -228,14 +246,16 @@ impl Front {
     /// Allocates from what the pool holds and nobody has to wait for, asking the driver how far it is.
     fn find(&self, order: Order<'_>, ordered: bool) -> Option<Address> {
         if self.is_cheap(order) {
-            return None;
+            return self.reuse_kept(order);
         }
         let Some((heap, request)) = self.ordered_request(order.size, order.align, order.own) else {
             self.refresh(order.stream);
             let size = self.pool.block_size(order.size, order.align);
             let finished = self.book.lock().take_finished(size, order.align);
             self.collect(ordered);
-            return finished.filter(|&address| self.pool.unpark(address).is_ok());
+            return finished
+                .filter(|&address| self.pool.unpark(address).is_ok())
+                .or_else(|| self.reuse_kept(order));
         };
         let block = heap.reuse(&request).or_else(|| {
             self.refresh(order.stream);
@@ -246,6 +266,15 @@ impl Front {
         })?;
         self.backing.note_allocated(block.size);
         Some(block.address)
+    }
+
+    fn reuse_kept(&self, order: Order<'_>) -> Option<Address> {
+        if !self.returning_waits() {
+            return None;
+        }
+        let size = self.pool.block_size(order.size, order.align);
+        let block = self.book.lock().take_kept(size, size, order.align)?;
+        self.unpark(block.address).ok()
     }
 
     /// Allocates from what is ready for `own`, or else from new memory. It asks no stream or event.
@@ -313,8 +342,8 @@ impl Front {
             .collect();
         let pending = others
             .iter()
-            .map(|&label| book.timeline(label).freed - book.timeline(label).freed_complete)
-            .sum();
+            .map(|&label| book.timeline(label).pending_in_heap())
+            .fold(0, u64::saturating_add);
         (others, pending)
     }
 
@@ -354,8 +383,10 @@ impl Front {
     fn order_after(&self, order: Order<'_>, address: Address, waits: Vec<Wait>) -> Option<Ordered> {
         let events = self.wait_on_device(order, &waits);
         if events.is_none() {
-            // The block is live and ours, so this can't be refused.
-            let _ = self.hold(address, None, waits);
+            // `waits` leaves out what the stream itself had pending in the block.
+            let own = order.stream.filter(|_| order.own != CLEAN);
+            // The block is live and ours, and the stream is pinned, so this can't be refused.
+            let _ = self.hold(address, own, waits);
         }
         Some((address, events?))
     }

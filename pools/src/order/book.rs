@@ -9,6 +9,7 @@ use hashbrown::HashMap;
 use usmpool_providers::{Address, Error, ErrorKind, EventHandle, Result, StreamHandle, StreamInfo};
 
 use super::capture::CaptureState;
+use super::stash::Stash;
 use super::timeline::Timeline;
 use crate::heap::{Label, Mark};
 
@@ -47,6 +48,10 @@ pub(crate) struct Book {
     sequence: u64,
     /// The oldest first.
     pub(super) limbo: VecDeque<Held>,
+    /// Twice the fewest that limbo has held since all of it was last looked at.
+    pub(super) limbo_tolerated: usize,
+    /// Finished blocks that a stream-ordered call kept back, since the pool might wait for the device.
+    pub(super) kept: Stash,
     pub(super) watched: HashMap<Address, Watch>,
     pub(super) captures: HashMap<u64, CaptureState>,
     /// For how many more frees to record events often, because the heap is growing and could move chunks.
@@ -93,10 +98,7 @@ impl Book {
     /// A label that nothing needs any more, or a new one. Sequence numbers are the pool's, so the marks of its
     /// last stream stay complete.
     pub(super) fn vacant_label(&mut self) -> Result<Label> {
-        let vacant = self
-            .timelines
-            .iter()
-            .position(|timeline| timeline.stream.is_none() && timeline.is_idle());
+        let vacant = self.timelines.iter().position(Timeline::is_vacant);
         let index = vacant.unwrap_or(self.timelines.len());
         if index >= MAX_STREAMS {
             return Err(Error::new(
@@ -145,7 +147,7 @@ impl Book {
         let timeline = self.timeline(label);
         if timeline.stream.is_some() {
             timeline.last_free = next.sequence;
-            timeline.unrecorded_frees += 1;
+            timeline.unrecorded_frees = timeline.unrecorded_frees.wrapping_add(1);
         }
         Mark {
             label,
@@ -169,6 +171,7 @@ impl Book {
             .flat_map(|capture| &capture.spare)
             .map(|spare| &spare.block);
         stashed
+            + self.kept.bytes
             + self
                 .limbo
                 .iter()

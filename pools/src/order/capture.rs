@@ -186,9 +186,10 @@ impl Capture {
         front.backing.detours.set(CAPTURING, true);
         let outcome = front
             .open_book(stream)
-            .and_then(|(mut book, label)| self.join(&mut book, label));
+            .and_then(|(mut book, label)| self.join(&mut book, label).map(|()| label));
         self.update(&front.book.lock());
-        outcome
+        // Another thread's event must not end up inside the graph.
+        outcome.map(|label| front.wait_for_recorders(label))
     }
 
     fn join(&self, book: &mut Book, stream: Label) -> Result<()> {

@@ -1,8 +1,9 @@
 //! Frees that the device has yet to reach.
 
-use usmpool_providers::{Address, EventHandle, Result, StreamHandle};
+use usmpool_providers::{Address, Error, ErrorKind, EventHandle, Result, StreamHandle};
 
 use super::book::{Book, Held, Wait};
+use super::poll::CHECKPOINTS;
 use super::stash::Stashed;
 use crate::detours::{CAPTURING, ORDERED, WATCHED};
 use crate::front::Front;
@@ -13,8 +14,8 @@ use crate::pool::not_a_block;
 
 /// While the heap grows, an event follows this many frees.
 const EAGER_INTERVAL: u32 = 16;
-/// A stream whose events nobody has needed is asked about them once it has this many.
-const CHECKPOINTS: usize = 64;
+/// Limbo may grow this far before all of it is looked at.
+const LIMBO_ALLOWANCE: usize = 64;
 
 impl Front {
     /// Frees a block once the work given to `stream` so far has finished.
@@ -170,14 +171,17 @@ impl Front {
             book.limbo.push_back(block);
         }
         if self.backing.detours.any(CAPTURING) {
-            labels.retain(|&label| {
-                !book.timeline(label).records_anywhere && book.capture_of(label).is_none()
-            });
+            labels.retain(|&label| !book.timeline(label).records_anywhere);
         }
+        let crowded = book.limbo.len() > LIMBO_ALLOWANCE + book.limbo_tolerated;
         drop(book);
         labels
             .into_iter()
             .for_each(|label| self.record_or_warn(label, stream));
+        // Finished blocks must not pile up behind slow ones, where a glance never reaches them.
+        if crowded {
+            self.sift_limbo(usize::MAX, true);
+        }
         Ok(())
     }
 
@@ -198,31 +202,37 @@ impl Front {
             return Ok(());
         }
         book.mark(label);
-        let captured = book.capture_of(label).is_some();
         drop(book);
-        if captured {
-            Ok(())
-        } else {
-            self.record(label, Some(stream))
-        }
+        self.record(label, Some(stream))
     }
 
     /// Records the last event on a stream, and never calls it again.
     pub fn retire_stream(&self, stream: &StreamHandle) -> Result<()> {
         let mut book = self.book.lock();
-        let Some(label) = book.label_of(stream) else {
-            return Ok(());
-        };
-        if book.timeline(label).pins != 0 {
+        if let Some(label) = book.label_of(stream)
+            && book.timeline(label).pins != 0
+        {
             book.mark(label);
         }
-        drop(book);
-        self.record(label, Some(stream))?;
-        let mut book = self.book.lock();
-        let dismissed = book.label_of(stream).and_then(|label| book.dismiss(label));
+        // A block that the stream used may be freed while the event is being recorded.
+        let (label, dismissed) = loop {
+            let Some(label) = book.label_of(stream) else {
+                return Ok(());
+            };
+            if book.capture_of(label).is_some() {
+                let message = "a stream can't be retired while it is being captured";
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+            if book.timeline(label).recorded >= book.timeline(label).last_free {
+                break (label, book.dismiss(label));
+            }
+            drop(book);
+            self.record(label, Some(stream))?;
+            book = self.book.lock();
+        };
         drop(book);
         drop(dismissed);
-        self.wait_for_recorders();
+        self.wait_for_recorders(label);
         Ok(())
     }
 }

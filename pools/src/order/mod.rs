@@ -45,13 +45,13 @@ impl Front {
     fn enroll(&self, stream: &StreamHandle) -> Result<(Guard<'_, Book>, Label)> {
         let info = catch_panic("a stream", || Ok(stream.info()))?;
         self.backing.detours.set(detours::ORDERED, true);
-        // Streams that come and go must not pile up.
+        // Streams that come and go must not pile up, retired or not.
         let count = self
             .book
             .lock()
             .timelines
             .iter()
-            .filter(|timeline| timeline.stream.is_some())
+            .filter(|timeline| !timeline.is_vacant())
             .count();
         if count >= 64 && count.is_power_of_two() {
             self.poll(true);
@@ -71,7 +71,7 @@ impl Front {
         let in_heap = |label| {
             let timeline = book.timeline(label);
             // An extent counts whole although part of it may be clean, so take the closer bound.
-            match (timeline.freed - timeline.freed_complete, &self.heap) {
+            match (timeline.pending_in_heap(), &self.heap) {
                 (freed @ 1.., Some(heap)) => freed.min(heap.pending_bytes(label)),
                 _ => 0,
             }

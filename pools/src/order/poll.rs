@@ -1,13 +1,13 @@
 //! Learning how far the device has come, and freeing what it has finished with.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Release};
 
 use usmpool_providers::{
     Address, Error, ErrorKind, EventHandle, Result, StreamHandle, catch_panic,
 };
 
 use super::book::{Held, Wait, stream_key};
+use super::stash::Stashed;
 use super::timeline::Checkpoint;
 use crate::arena::Store;
 use crate::detours::{CAPTURING, ORDERED};
@@ -18,6 +18,10 @@ use crate::map::PARKED;
 
 /// A quick look at limbo covers this many of the oldest blocks.
 const GLANCE: usize = 8;
+/// The sequence number of every block that is kept back.
+const KEPT: u64 = 1;
+/// A stream whose events nobody has needed is asked about them once it has this many.
+pub(super) const CHECKPOINTS: usize = 64;
 
 /// An event that can't be asked has not completed, as far as we know.
 fn has_completed(event: &EventHandle) -> bool {
@@ -34,6 +38,10 @@ impl Front {
     /// `passed` is the stream that the current call was given.
     pub(super) fn record(&self, label: Label, passed: Option<&StreamHandle>) -> Result<()> {
         let mut book = self.book.lock();
+        // The capture may have begun since the caller looked.
+        if self.backing.detours.any(CAPTURING) && book.capture_of(label).is_some() {
+            return Ok(());
+        }
         let timeline = book.timeline(label);
         let allowed = |stream: &&StreamHandle| {
             timeline.records_anywhere || passed.map(stream_key) == Some(stream_key(stream))
@@ -50,17 +58,24 @@ impl Front {
         let (sequence, freed) = (timeline.last_free, timeline.freed);
         timeline.unrecorded_frees = 0;
         timeline.pins += 1;
-        self.recorders.fetch_add(1, Release);
+        timeline.recorders += 1;
         drop(book);
         let event = catch_panic("a stream", || stream.record());
-        self.recorders.fetch_sub(1, Release);
         let mut book = self.book.lock();
-        book.timeline(label).pins -= 1;
-        book.timeline(label).add_checkpoint(Checkpoint {
+        let timeline = book.timeline(label);
+        timeline.pins -= 1;
+        timeline.recorders -= 1;
+        timeline.record_failed = event.is_err();
+        timeline.add_checkpoint(Checkpoint {
             sequence,
             event: event?,
             freed,
         });
+        let crowded = timeline.checkpoints.len().is_multiple_of(CHECKPOINTS);
+        drop(book);
+        if crowded && self.may_poll() {
+            self.query(label);
+        }
         Ok(())
     }
 
@@ -74,10 +89,10 @@ impl Front {
         }
     }
 
-    /// Another thread may be recording on a stream that its owner is about to destroy.
-    pub(super) fn wait_for_recorders(&self) {
+    /// Another thread may be recording on a stream that its owner is about to destroy or capture.
+    pub(super) fn wait_for_recorders(&self, label: Label) {
         let mut patience = Patience::default();
-        while self.recorders.load(Acquire) != 0 {
+        while self.book.visit().timeline(label).recorders != 0 {
             patience.wait();
         }
     }
@@ -148,10 +163,9 @@ impl Front {
         }
     }
 
-    /// Whether a parked block may go back to the pool. A pool with no heap may pass it to the driver.
-    fn may_return(&self, ordered: bool) -> bool {
-        self.may_poll()
-            && !(ordered && self.heap.is_none() && self.backing.provider().info().free_synchronizes)
+    /// Whether giving a parked block back may wait for the device. A pool with no heap may pass it to the driver.
+    pub(super) fn returning_waits(&self) -> bool {
+        self.heap.is_none() && self.backing.provider().info().free_synchronizes
     }
 
     /// Frees the parked blocks that are known to be finished with.
@@ -159,15 +173,18 @@ impl Front {
         if !self.may_poll() {
             return;
         }
-        let (mut finished, through) = (Vec::new(), u64::from(self.may_return(ordered)));
-        for timeline in &mut self.book.lock().timelines {
+        let (mut finished, mut book) = (Vec::new(), self.book.lock());
+        for timeline in &mut book.timelines {
             timeline
                 .stash
-                .take_complete(timeline.completed * through, &mut finished);
+                .take_complete(timeline.completed, &mut finished);
         }
+        let through = if ordered { KEPT - 1 } else { KEPT };
+        book.kept.take_complete(through, &mut finished);
+        drop(book);
         finished
             .into_iter()
-            .for_each(|(address, size)| self.return_block(address, size, CLEAN));
+            .for_each(|(address, size)| self.return_block(address, size, CLEAN, ordered));
         self.sift_limbo(usize::MAX, ordered);
     }
 
@@ -176,8 +193,8 @@ impl Front {
         self.sift_limbo(GLANCE, ordered);
     }
 
-    fn sift_limbo(&self, count: usize, ordered: bool) {
-        if !self.may_return(ordered) {
+    pub(super) fn sift_limbo(&self, count: usize, ordered: bool) {
+        if !self.may_poll() {
             return;
         }
         let book = self.book.lock();
@@ -205,7 +222,7 @@ impl Front {
             }
         }
         let mut book = self.book.lock();
-        let count = count.min(book.limbo.len());
+        let (thorough, count) = (count >= book.limbo.len(), count.min(book.limbo.len()));
         let examined: Vec<Held> = book.limbo.drain(..count).collect();
         let is_over = |wait: &Wait| match wait {
             Wait::Mark(mark) => book.is_complete(*mark),
@@ -218,13 +235,24 @@ impl Front {
             .into_iter()
             .rev()
             .for_each(|block| book.limbo.push_front(block));
+        if thorough || 2 * book.limbo.len() < book.limbo_tolerated {
+            book.limbo_tolerated = 2 * book.limbo.len();
+        }
         drop(book);
         finished
             .into_iter()
-            .for_each(|block| self.return_block(block.address, block.size, block.home));
+            .for_each(|block| self.return_block(block.address, block.size, block.home, ordered));
     }
 
-    fn return_block(&self, address: Address, size: u64, home: Label) {
+    fn return_block(&self, address: Address, size: u64, home: Label, ordered: bool) {
+        if ordered && self.returning_waits() {
+            let sequence = KEPT;
+            return self
+                .book
+                .lock()
+                .kept
+                .push(None, size, Stashed { address, sequence });
+        }
         let to_home = |heap: &&Arc<Store>| {
             heap.free_marked(
                 address,
@@ -314,7 +342,7 @@ impl Front {
             .labels()
             .map(|label| Mark {
                 label,
-                sequence: book.timeline(label).last_free,
+                sequence: book.timeline(label).last_awaitable(),
             })
             .collect();
         let in_limbo = book

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
+use std::num::Wrapping;
 
 use usmpool_providers::{EventHandle, StreamHandle};
 
@@ -14,7 +15,7 @@ pub(super) struct Checkpoint {
     pub sequence: u64,
     pub event: EventHandle,
     /// The timeline's `freed` at that point.
-    pub freed: u64,
+    pub freed: Wrapping<u64>,
 }
 
 /// `completed <= recorded <= last_free`, all of them the pool's sequence numbers.
@@ -30,12 +31,16 @@ pub(super) struct Timeline {
     pub recorded: u64,
     pub completed: u64,
     pub unrecorded_frees: u32,
+    /// Whether the last try to record an event failed.
+    pub record_failed: bool,
     pub checkpoints: VecDeque<Checkpoint>,
     /// Bytes ever freed into the heap on this stream, and those of them known to be complete.
-    pub freed: u64,
-    pub freed_complete: u64,
+    pub freed: Wrapping<u64>,
+    pub freed_complete: Wrapping<u64>,
     /// How many calls, blocks and captures count on this timeline keeping its label.
     pub pins: u32,
+    /// How many threads are recording an event on the stream.
+    pub recorders: u32,
     pub stash: Stash,
 }
 
@@ -58,12 +63,30 @@ impl Timeline {
 
     /// Notes that a checkpoint has been passed. Returns the events to drop once the lock is released.
     pub fn pass(&mut self, passed: &Checkpoint) -> Vec<Checkpoint> {
-        self.completed = self.completed.max(passed.sequence);
-        self.freed_complete = self.freed_complete.max(passed.freed);
+        if passed.sequence > self.completed {
+            (self.completed, self.freed_complete) = (passed.sequence, passed.freed);
+        }
         let count = self
             .checkpoints
             .partition_point(|checkpoint| checkpoint.sequence <= self.completed);
         self.checkpoints.drain(..count).collect()
+    }
+
+    /// Bytes freed into the heap since the last checkpoint passed.
+    pub fn pending_in_heap(&self) -> u64 {
+        (self.freed - self.freed_complete).0
+    }
+
+    /// The last free that can be waited for. Where only the owner may record, a later one is still under way.
+    pub fn last_awaitable(&self) -> u64 {
+        match self.records_anywhere || self.record_failed {
+            true => self.last_free,
+            false => self.recorded,
+        }
+    }
+
+    pub fn is_vacant(&self) -> bool {
+        self.stream.is_none() && self.is_idle()
     }
 
     pub fn is_idle(&self) -> bool {
