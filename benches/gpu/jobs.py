@@ -65,9 +65,9 @@ def compare(job: str, workers: list[Worker], rounds: int) -> bool:
         for worker in workers[first:] + workers[:first]:
             worker.run_round()
     reference = workers[0]
-    held = [worker.ask("held") for worker in workers]
+    peaks = [worker.ask("peaks") for worker in workers]
     rows, passed = [], True
-    for worker, worker_held in zip(workers, held, strict=True):
+    for worker, (live, held) in zip(workers, peaks, strict=True):
         caught = worker.ask("fill")
         worker.results += worker.ask("steps 1")["results"]
         worker.ask("empty-cache")
@@ -77,14 +77,15 @@ def compare(job: str, workers: list[Worker], rounds: int) -> bool:
         rows.append(
             [
                 worker.allocator,
-                f"{worker_held / 2**20:,.0f}",
+                f"{live / 2**20:,.0f}",
+                f"{held / 2**20:,.0f}",
                 f"{1000 * sum(worker.step_seconds) / rounds:.2f}",
                 f"{median(own / theirs for own, theirs in pairs):.3f}",
                 "caught" if caught else "NOT CAUGHT",
                 "the same" if same else "DIFFERENT",
             ]
         )
-    header = ["Allocator", "Peak held, MiB", "Mean step, ms"]
+    header = ["Allocator", "Peak live, MiB", "Peak held, MiB", "Mean step, ms"]
     header += [f"Round time / {reference.allocator}'s, median", "Out of memory", "Results"]
     print_table(f"{job}, {rounds * STEPS_PER_ROUND} steps", header, rows)
     for worker in workers:

@@ -48,10 +48,12 @@ def main(job_name: str, allocator: str) -> None:
         match line.split():
             case ["steps", steps]:
                 answer = run_steps(job, int(steps))
-            case ["held"] if allocator == "usmpool":
-                answer = usmpool.torch.pool().ctl("stats.held_peak")
-            case ["held"]:
-                answer = torch.cuda.max_memory_reserved()
+            case ["peaks"] if allocator == "usmpool":
+                answer = [
+                    usmpool.torch.pool().ctl(f"stats.{name}_peak") for name in ("in_use", "held")
+                ]
+            case ["peaks"]:
+                answer = [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()]
             case ["fill"]:
                 answer = fill_the_device()
             case ["empty-cache"]:
