@@ -72,6 +72,7 @@ impl Front {
             return self.allocate_with_care(size, align);
         }
         if let Some((heap, request)) = self.heap_request(size, align)
+            && !heap.turns_away()
             && let Some(block) = heap.reuse(&request)
         {
             self.backing.note_allocated(block.size);

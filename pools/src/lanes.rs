@@ -6,26 +6,29 @@
 
 #![forbid(unsafe_code)]
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{LazyLock, Mutex, OnceLock};
+
+use crossbeam_utils::CachePadded;
+use usmpool_providers::os;
 
 use crate::ledger::{Ledger, Totals, Usage};
 use crate::lock::{Guard, LANE, Lock, STORE, Thread};
 use crate::slab::{Cache, Parcel};
 
-const LANE_BITS: u32 = 6;
+const LANE_BITS: u32 = u8::BITS;
 const MOST_LANES: usize = 1 << LANE_BITS;
+const RESIGNATION: u32 = 1 << 14;
 
 /// Held while a lane is made, so that a fork can find them all.
 pub(crate) static ADDING: Mutex<()> = Mutex::new(());
 
-/// The most lanes that a pool has on this machine: twice its cores, from 8 to 64.
+/// The most lanes that a pool has on this machine: twice its cores, from 8 to 256.
 pub fn lane_count() -> usize {
-    static COUNT: LazyLock<usize> = LazyLock::new(|| {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        (2 * cores).clamp(8, MOST_LANES)
-    });
+    static COUNT: LazyLock<usize> =
+        LazyLock::new(|| (2 * os::processor_count()).clamp(8, MOST_LANES));
     *COUNT
 }
 
@@ -44,23 +47,23 @@ pub(crate) struct Lane {
 pub(crate) struct Mail {
     /// Whether the lane knows that others change the states of its blocks.
     pub announced: AtomicBool,
-    pub inbox: crossbeam_utils::CachePadded<Lock<Parcel, STORE>>,
+    pub inbox: CachePadded<Lock<Parcel, STORE>>,
 }
 
 pub(crate) struct Lanes {
-    pub totals: Totals,
+    pub totals: CachePadded<Totals>,
     pool: u64,
-    /// A bit for each lane that exists.
-    present: AtomicU64,
+    /// One more than the highest number of a lane.
+    bound: AtomicUsize,
     lanes: [OnceLock<Box<Lane>>; MOST_LANES],
 }
 
 impl Lanes {
     pub fn new(pool: u64) -> Self {
         Self {
-            totals: Totals::new(),
+            totals: Totals::new().into(),
             pool,
-            present: 0.into(),
+            bound: 0.into(),
             lanes: [const { OnceLock::new() }; _],
         }
     }
@@ -69,7 +72,7 @@ impl Lanes {
     #[inline(always)]
     pub fn enter_biased(&self) -> Option<(&Lane, Guard<'_, Cache>)> {
         let thread = Thread::current();
-        let lane = self.lanes[usize::from(thread.lane) % MOST_LANES].get()?;
+        let lane = self.lanes[usize::from(thread.lane)].get()?;
         Some((lane, lane.cache.lock_biased(thread)?))
     }
 
@@ -81,6 +84,10 @@ impl Lanes {
 
     #[inline(never)]
     fn find_lane(&self) -> (&Lane, Guard<'_, Cache>) {
+        thread_local! {
+            /// For how many more calls this thread waits for its lane, having found every lane busy.
+            static RESIGNED: Cell<u32> = const { Cell::new(0) };
+        }
         let start = usize::from(Thread::current().lane);
         let mut number = start;
         loop {
@@ -88,11 +95,14 @@ impl Lanes {
             if let Some(cache) = lane.cache.try_use() {
                 return (lane, cache);
             }
+            if let Some(calls) = RESIGNED.get().checked_sub(1) {
+                RESIGNED.set(calls);
+                return (lane, lane.cache.lock());
+            }
             number = (number + 1) % lane_count();
             Thread::move_to(number);
             if number == start {
-                let lane = self.lane(number);
-                return (lane, lane.cache.lock());
+                RESIGNED.set(RESIGNATION);
             }
         }
     }
@@ -106,19 +116,22 @@ impl Lanes {
 
     #[cold]
     fn add_lane(&self, number: usize) -> &Lane {
-        if self.present.fetch_or(1 << number, Release) & !(1 << number) != 0 {
-            self.totals.share();
-            self.settle();
-        }
-        let _adding = crate::owner::locked(&ADDING);
-        self.lanes[number].get_or_init(|| {
+        self.bound.fetch_max(number + 1, Release);
+        let adding = crate::owner::locked(&ADDING);
+        let lane = self.lanes[number].get_or_init(|| {
             Box::new(Lane {
                 home: self.pool << LANE_BITS | number as u64,
                 ledger: Ledger::default(),
                 cache: Lock::default(),
                 mail: Mail::default(),
             })
-        })
+        });
+        drop(adding);
+        if self.iter().nth(1).is_some() {
+            self.totals.share();
+            self.settle();
+        }
+        lane
     }
 
     /// The lane that `home` names, if it is one of this pool's.
@@ -129,8 +142,7 @@ impl Lanes {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Lane> {
-        let bound = u64::BITS - self.present.load(Acquire).leading_zeros();
-        self.lanes[..bound as usize]
+        self.lanes[..self.bound.load(Acquire)]
             .iter()
             .filter_map(|lane| lane.get().map(Box::as_ref))
     }

@@ -7,6 +7,7 @@
 
 mod callbacks;
 mod conformance;
+mod crowds;
 mod hazards;
 mod model;
 mod process;

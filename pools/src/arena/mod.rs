@@ -1,6 +1,7 @@
 //! The `arena` pool: the slab engine over extent heaps.
 //!
-//! Slabs have a heap of their own, so that a few small blocks never pin a large idle region.
+//! Slabs have a heap of their own, so that a few small blocks never pin a large idle region. Large blocks
+//! share one heap, which wastes least, until threads crowd it; then each lane turns to a side heap.
 
 mod fit;
 mod mapping;
@@ -10,16 +11,20 @@ mod regions;
 mod reservation;
 mod store;
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
+use crossbeam_utils::CachePadded;
 use usmpool_ctl::Knobs;
 use usmpool_providers::{Address, Result};
 
 use crate::classes::Classes;
 use crate::heap::GRANULE;
-use crate::map::{LENT, LIVE, PARKED};
+use crate::lanes::{self, lane_count};
+use crate::lock::Thread;
+use crate::map::{LENT, LIVE, PARKED, REGIONS};
+use crate::owner::locked;
 use crate::pool::{not_a_block, round_up};
 use crate::slab::{Engine, SlabSource};
 use crate::{Backing, Pool, Range, Sweep};
@@ -34,19 +39,23 @@ const SLAB_UNIT: u64 = 64 << 10;
 const SLAB_BLOCKS: u64 = 16;
 const SLAB_RESERVE: u64 = 16 << 20;
 const LARGE_UNIT: u64 = 512;
+/// The heaps' numbers.
+const LARGE: u16 = 0;
+const SLABS: u16 = 1;
+const FIRST_SIDE: u16 = 2;
 
 pub(crate) struct Arena {
     backing: Arc<Backing>,
     pub large: Arc<Store>,
     slabs: Store,
+    sides: OnceLock<Box<[CachePadded<Store>]>>,
     /// Whether the user has reserved memory, which slabs then draw on too.
     has_reserve: AtomicBool,
 }
 
 impl Arena {
     pub fn pause(&'static self, pause: &mut crate::fork::Pause) {
-        self.large.contents.pause(pause);
-        self.slabs.contents.pause(pause);
+        self.stores().for_each(|store| store.contents.pause(pause));
     }
 
     pub fn create(backing: Arc<Backing>, mut params: ArenaParams) -> Result<Engine<Self>> {
@@ -57,11 +66,11 @@ impl Arena {
             keep_regions: true,
             ..params.clone()
         };
-        let slabs = Store::new(backing.clone(), plain, 1, LARGE_UNIT);
+        let slabs = Store::new(backing.clone(), plain, SLABS, LARGE_UNIT);
         let large = Arc::new(Store::new(
             backing.clone(),
             params,
-            0,
+            LARGE,
             smallest.max(LARGE_UNIT),
         ));
         let largest_small = if large.whole { 0 } else { GRANULE };
@@ -69,6 +78,7 @@ impl Arena {
             backing: backing.clone(),
             large,
             slabs,
+            sides: OnceLock::new(),
             has_reserve: false.into(),
         };
         Ok(Engine::new(
@@ -80,14 +90,67 @@ impl Arena {
         ))
     }
 
-    #[inline(always)]
-    fn hand_out(&self, request: &Request) -> Result<Address> {
-        let block = match self.large.reuse(request) {
-            Some(block) => block,
-            None => self.large.grow(request)?,
-        };
+    fn stores(&self) -> impl Iterator<Item = &Store> {
+        let sides = self.sides.get().into_iter().flatten().map(|side| &**side);
+        [&*self.large, &self.slabs].into_iter().chain(sides)
+    }
+
+    /// The heap whose memory holds `address`.
+    fn store_at(&self, address: Address) -> Option<&Store> {
+        match REGIONS
+            .owned(address, self.backing.identity)?
+            .detail
+            .group
+            .load(Relaxed)
+        {
+            LARGE => Some(&self.large),
+            SLABS => Some(&self.slabs),
+            side => Some(self.sides.get()?.get(usize::from(side - FIRST_SIDE))?),
+        }
+    }
+
+    /// The heap for the calling thread's large blocks.
+    fn own_store(&self) -> &Store {
+        if !self.large.turns_away() {
+            return &self.large;
+        }
+        let sides = self.sides.get().unwrap_or_else(|| {
+            // A fork must see every heap that a thread may be in.
+            let _adding = locked(&lanes::ADDING);
+            let side = |number| {
+                Store::new(
+                    self.backing.clone(),
+                    self.large.params.clone(),
+                    number,
+                    self.large.unit,
+                )
+            };
+            self.sides.get_or_init(|| {
+                (FIRST_SIDE..)
+                    .take(lane_count() - 1)
+                    .map(side)
+                    .map(CachePadded::new)
+                    .collect()
+            })
+        });
+        &sides[usize::from(Thread::current().lane) - 1]
+    }
+
+    fn hand_out(&self, block: Range) -> Address {
         self.backing.note_allocated(block.size);
-        Ok(block.address)
+        block.address
+    }
+
+    fn change(&self, address: Address, from: u8, to: u8) -> Result<u64> {
+        self.store_at(address)
+            .and_then(|store| store.change(address, from, to))
+            .ok_or_else(|| not_a_block(address))
+    }
+
+    fn free_from(&self, address: Address, state: u8) -> Result<u64> {
+        self.store_at(address)
+            .and_then(|store| store.free(address, state, state == PARKED))
+            .ok_or_else(|| not_a_block(address))
     }
 }
 
@@ -116,10 +179,8 @@ impl SlabSource for Arena {
     }
 
     fn return_slab(&self, _class: usize, slab: Range) {
-        let _ = self
-            .slabs
-            .free(slab.address, LENT, false)
-            .or_else(|| self.large.free(slab.address, LENT, false));
+        // The engine returns only what it was lent.
+        let _ = self.free_from(slab.address, LENT);
     }
 }
 
@@ -127,28 +188,27 @@ impl SlabSource for Arena {
 unsafe impl Pool for Arena {
     #[inline(never)]
     fn allocate(&self, size: u64, align: u64) -> Result<Address> {
-        self.hand_out(&self.large.request(size, align))
+        let (store, request) = (self.own_store(), self.large.request(size, align));
+        Ok(self.hand_out(
+            store
+                .reuse(&request)
+                .map_or_else(|| store.grow(&request), Ok)?,
+        ))
     }
 
     #[inline]
     unsafe fn free(&self, address: Address) -> Result<()> {
-        let size = self
-            .large
-            .free(address, LIVE, false)
-            .or_else(|| self.slabs.free(address, LIVE, false));
-        self.backing
-            .note_freed(size.ok_or_else(|| not_a_block(address))?);
+        self.backing.note_freed(self.free_from(address, LIVE)?);
         Ok(())
     }
 
     fn block_at(&self, address: Address) -> Option<Range> {
-        self.large
-            .block_at(address)
-            .or_else(|| self.slabs.block_at(address))
+        self.store_at(address)?.block_at(address)
     }
 
     fn trim(&self, keep: u64) -> Result<()> {
-        self.large.trim(keep).and(self.slabs.trim(keep))
+        let outcomes: Vec<_> = self.stores().map(|store| store.trim(keep)).collect();
+        outcomes.into_iter().collect()
     }
 
     fn allocate_exact(&self, size: u64, align: u64) -> Result<Address> {
@@ -156,11 +216,12 @@ unsafe impl Pool for Arena {
             exact: true,
             ..self.large.request(size, align)
         };
-        self.hand_out(&request).or_else(|error| {
-            let block = self.slabs.reuse(&request).ok_or(error)?;
-            self.backing.note_allocated(block.size);
-            Ok(block.address)
-        })
+        let held = self
+            .stores()
+            .filter(|store| store.number != SLABS)
+            .find_map(|store| store.reuse(&request));
+        let block = held.map_or_else(|| self.large.grow(&request), Ok);
+        Ok(self.hand_out(block.or_else(|error| self.slabs.reuse(&request).ok_or(error))?))
     }
 
     fn block_size(&self, size: u64, align: u64) -> u64 {
@@ -169,7 +230,9 @@ unsafe impl Pool for Arena {
 
     fn resize(&self, address: Address, size: u64) -> bool {
         let size = self.block_size(size, 0);
-        let old_size = self.large.resize(address, size);
+        let old_size = self
+            .store_at(address)
+            .and_then(|store| store.resize(address, size));
         old_size
             .inspect(|&old_size| self.backing.note_resized(old_size, size))
             .is_some()
@@ -188,16 +251,11 @@ unsafe impl Pool for Arena {
     }
 
     unsafe fn free_parked(&self, address: Address) -> Result<()> {
-        let size = self
-            .large
-            .free(address, PARKED, true)
-            .or_else(|| self.slabs.free(address, PARKED, true));
-        size.map(drop).ok_or_else(|| not_a_block(address))
+        self.free_from(address, PARKED).map(drop)
     }
 
     fn decay(&self, sweep: &Sweep) {
-        self.large.decay(sweep);
-        self.slabs.decay(sweep);
+        self.stores().for_each(|store| store.decay(sweep));
     }
 
     fn reserve(&self, bytes: u64) -> Result<()> {
@@ -213,11 +271,11 @@ unsafe impl Pool for Arena {
     }
 
     fn largest_free(&self) -> u64 {
-        self.large.largest_free().max(self.slabs.largest_free())
+        self.stores().map(Store::largest_free).max().unwrap_or(0)
     }
 
     fn idle_bytes(&self) -> u64 {
-        self.large.idle_bytes() + self.slabs.idle_bytes()
+        self.stores().map(Store::idle_bytes).sum()
     }
 
     fn knobs(&self) -> Knobs<'_> {
@@ -225,16 +283,6 @@ unsafe impl Pool for Arena {
     }
 
     fn check(&self) -> Result<()> {
-        self.large.check().and(self.slabs.check())
-    }
-}
-
-impl Arena {
-    fn change(&self, address: Address, from: u8, to: u8) -> Result<u64> {
-        let size = self
-            .large
-            .change(address, from, to)
-            .or_else(|| self.slabs.change(address, from, to));
-        size.ok_or_else(|| not_a_block(address))
+        self.stores().try_for_each(Store::check)
     }
 }

@@ -196,6 +196,7 @@ impl Store {
     }
 
     pub(super) fn decay(&self, sweep: &Sweep) {
+        self.forget_collisions();
         let mut held = self.backing.held();
         let provider = self.backing.provider();
         let may_wait = !sweep.ordered || provider.free_policy() == FreePolicy::Immediate;

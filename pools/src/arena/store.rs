@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use usmpool_providers::{Address, Chunk, Result};
 
@@ -10,10 +10,13 @@ use super::fit::Fit;
 use super::policy::Policy;
 use crate::backing::RegionSpan;
 use crate::heap::{CLEAN, Extent, GRANULE, Heap, Id, Label, Mark};
-use crate::lock::{Lock, STORE};
+use crate::lock::{Guard, Lock, STORE, Thread};
 use crate::map::{LIVE, REGIONS};
 use crate::pool::round_up;
 use crate::{ArenaParams, Backing, Range};
+
+/// So many collisions between two sweeps mean that threads spend their time waiting for the heap.
+const CROWD: u32 = 1024;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Request {
@@ -66,6 +69,8 @@ pub(crate) struct Store {
     pub(super) maps: AtomicBool,
     /// The thread that is mapping chunks, or zero.
     pub(super) mapper: AtomicUsize,
+    /// How often an allocation has found the heap in use since the last sweep, up to `CROWD`.
+    collisions: AtomicU32,
 }
 
 impl Store {
@@ -81,6 +86,7 @@ impl Store {
             whole,
             maps,
             mapper: 0.into(),
+            collisions: 0.into(),
         }
     }
 
@@ -132,10 +138,37 @@ impl Store {
         }
     }
 
+    /// Whether the calling thread should take its plain allocations to a side heap.
+    #[inline(always)]
+    pub fn turns_away(&self) -> bool {
+        self.collisions.load(Relaxed) >= CROWD && Thread::current().lane != 0
+    }
+
+    /// A crowd is not forgotten, since the side heaps keep it from showing.
+    pub(super) fn forget_collisions(&self) {
+        let _ = self
+            .collisions
+            .fetch_update(Relaxed, Relaxed, |count| (count < CROWD).then_some(0));
+    }
+
+    #[inline(never)]
+    fn lock_counting(&self) -> Guard<'_, Contents> {
+        self.contents.try_use().unwrap_or_else(|| {
+            // Chunks move only within one heap, so with virtual memory there is just the one.
+            if !self.moves_chunks() && self.collisions.load(Relaxed) < CROWD {
+                self.collisions.fetch_add(1, Relaxed);
+            }
+            self.contents.lock()
+        })
+    }
+
     /// Allocates from one free extent that is ready for use.
     #[inline(always)]
     pub fn reuse(&self, request: &Request) -> Option<Range> {
-        let contents = &mut *self.contents.lock();
+        let contents = &mut *self
+            .contents
+            .lock_biased(Thread::current())
+            .unwrap_or_else(|| self.lock_counting());
         match (
             request.exact || self.whole || request.align > self.unit,
             request.own,

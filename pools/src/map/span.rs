@@ -93,6 +93,19 @@ impl Detail for Slab {
     }
 }
 
+impl Span<Slab> {
+    /// Starts fetching the first states, so that they arrive with the descriptor and not after it.
+    #[inline(always)]
+    pub fn prefetch_states(&self) {
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch reads nothing, whatever the address.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(self).wrapping_add(1).cast()) }
+        }
+    }
+}
+
 impl<D: Detail> Span<D> {
     pub(super) fn create(storage: &mut Storage, capacity: usize) -> &'static Self {
         storage.place(if D::HAS_STATES { capacity } else { 0 }, |states| Self {

@@ -100,6 +100,7 @@ impl Lanes {
         from: u8,
         to: u8,
     ) -> Option<(u64, bool)> {
+        span.prefetch_states();
         let (lane, mut cache) = self.enter_biased()?;
         if span.detail.home.load(Relaxed) != lane.home {
             return None;

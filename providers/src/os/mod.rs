@@ -29,6 +29,12 @@ pub fn coarse_now() -> Duration {
     Duration::new(now.tv_sec as u64, now.tv_nsec as u32)
 }
 
+/// How many processors the machine has, wherever the calling thread is pinned.
+pub fn processor_count() -> usize {
+    // SAFETY: the call takes and returns only numbers.
+    usize::try_from(unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }).unwrap_or(1)
+}
+
 /// The id of this process. It changes in the child of a `fork`.
 pub fn process_id() -> u32 {
     std::process::id()
