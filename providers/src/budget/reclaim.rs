@@ -36,6 +36,10 @@ impl Activity {
     pub const RECLAIM: u8 = 1;
     pub const HOOK: u8 = 2;
 
+    pub fn is_any_running() -> bool {
+        ACTIVITIES.get() != 0
+    }
+
     pub fn begin(which: u8) -> Option<Self> {
         let before = ACTIVITIES.replace(ACTIVITIES.get() | which);
         (before & which == 0).then(|| Self(which))

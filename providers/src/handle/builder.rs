@@ -7,6 +7,7 @@ use usmpool_ctl::{Defaults, PROVIDER};
 
 use super::accounts::Accounts;
 use super::allocation::Padding;
+use super::owner::Owner;
 use super::{Backend, NO_LIMIT, PressureHook, ProviderHandle, Shared};
 use crate::budget::{Budget, PoolList};
 use crate::{Error, ErrorKind, FreePolicy, Provider, ProviderInfo, Result};
@@ -106,6 +107,7 @@ impl ProviderBuilder {
             padding: Padding::new(info.max_alignment),
             pools: PoolList::default(),
             hook: Mutex::new(self.hook),
+            handles: 1.into(),
             info,
         });
         if let Some(bytes) = self.headroom {
@@ -116,7 +118,7 @@ impl ProviderBuilder {
         if let Some(budget) = &shared.budget {
             budget.join(&shared);
         }
-        Ok(ProviderHandle(shared))
+        Ok(ProviderHandle(Owner::first(shared)))
     }
 }
 

@@ -5,10 +5,11 @@ mod allocation;
 mod builder;
 mod knobs;
 mod mapping;
+mod owner;
 mod pressure;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 pub use accounts::{BudgetStats, ProviderStats};
@@ -24,7 +25,7 @@ const NO_LIMIT: u64 = u64::MAX;
 /// A shared provider. It checks arguments, keeps the accounts, and enforces the hard limit and the
 /// device's budget. The back end is dropped with the last handle.
 #[derive(Clone)]
-pub struct ProviderHandle(Arc<Shared>);
+pub struct ProviderHandle(owner::Owner);
 
 pub(crate) struct Shared {
     backend: Backend,
@@ -39,6 +40,8 @@ pub(crate) struct Shared {
     padding: allocation::Padding,
     pools: PoolList,
     hook: Mutex<Option<PressureHook>>,
+    /// How many handles there are. Any other reference is a visitor's.
+    handles: AtomicUsize,
     _listed: usmpool_ctl::Registration,
 }
 
