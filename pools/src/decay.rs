@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use usmpool_providers::os;
+use usmpool_providers::{catch_panic, os};
 
 /// How long memory stays idle before it is returned, unless a pool says otherwise.
 pub const DEFAULT_DECAY: Duration = Duration::from_secs(10);
@@ -113,21 +113,22 @@ impl Schedule {
             .store(if window.is_some() { 0 } else { NEVER }, Relaxed);
     }
 
-    fn now(&self) -> u64 {
-        nanos(
-            self.clock
-                .as_ref()
-                .map_or_else(os::coarse_now, |clock| clock.now()),
-        )
+    /// `None` if the user's clock panics.
+    fn now(&self) -> Option<u64> {
+        let Some(clock) = &self.clock else {
+            return Some(nanos(os::coarse_now()));
+        };
+        let now = catch_panic("a clock", || Ok(nanos(clock.now())));
+        now.inspect_err(|error| log::warn!("{error}")).ok()
     }
 
     pub fn is_due(&self) -> bool {
-        self.now() >= self.next.load(Relaxed)
+        self.now().is_some_and(|now| now >= self.next.load(Relaxed))
     }
 
     /// Starts a sweep now, and sets the time of the next.
     pub fn sweep(&self, ordered: bool) -> Option<Sweep> {
-        let (now, window) = (self.now(), nanos(self.window()?));
+        let (now, window) = (self.now()?, nanos(self.window()?));
         self.next
             .store(now.saturating_add(window / SWEEPS_PER_WINDOW), Relaxed);
         Some(Sweep {

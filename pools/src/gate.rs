@@ -65,7 +65,7 @@ impl Reclaim for Gate {
     }
 
     fn reclaimable(&self) -> u64 {
-        self.visit(|front| front.pool.idle_bytes()).unwrap_or(0)
+        self.visit(|front| front.idle_bytes()).unwrap_or(0)
     }
 }
 

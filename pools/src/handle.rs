@@ -267,7 +267,7 @@ impl PoolHandle {
             front
                 .backing
                 .room()
-                .saturating_add(front.pool.idle_bytes())
+                .saturating_add(front.idle_bytes())
                 .min(provider.room_after_reclaim())
         };
         provider.check(size, 0).is_ok() && (size <= front.pool.largest_free() || size <= room())

@@ -8,7 +8,7 @@ use usmpool::{
     StreamHandle, StreamInfo,
 };
 
-use crate::support::{ARENA, Bench, GIB, KIB, MIB, VIRTUAL, Variant, on};
+use crate::support::{ARENA, Bench, GIB, KIB, MIB, PROXY, VIRTUAL, Variant, on};
 
 on!(arenas: a_failed_borrow_still_waits_for_its_own_stream);
 on!(every_pool:
@@ -20,6 +20,9 @@ on!(every_pool:
     a_free_during_retirement_gets_its_event,
     a_stream_is_left_alone_once_its_capture_begins,
     a_block_is_never_short_when_limits_tighten,
+    a_later_graph_gets_no_block_that_other_work_still_uses,
+    what_a_capture_keeps_is_not_promised_to_others,
+    a_clock_that_panics_stops_only_decay,
 );
 
 /// Without decay, which would hide growth from a slow test.
@@ -245,4 +248,85 @@ fn a_smallest_block_above_the_granularity_stays_aligned() {
     for size in [512 * MIB, 64 * MIB, KIB] {
         assert!(pool.allocate(size).unwrap().address().is_aligned(8 * MIB));
     }
+}
+
+fn a_later_graph_gets_no_block_that_other_work_still_uses(variant: Variant) {
+    let bench = variant.on(GIB);
+    let (pool, side) = (pool(&bench), bench.device.stream());
+    let (capture, captured): (_, StreamHandle) = (pool.new_capture(), bench.device.stream());
+    let allocate_captured = || {
+        capture.begin(&captured).unwrap();
+        let address = pool.allocate_on(MIB, 0, &captured).unwrap();
+        capture.end();
+        address
+    };
+    let output = allocate_captured();
+    side.launch(&[(output, MIB)]).unwrap();
+    unsafe { pool.free_on(output, &(side.clone() as StreamHandle)) }.unwrap();
+    let other = allocate_captured();
+    assert!(!bench.device.is_busy(other, MIB));
+
+    pool.wait_for_pending().unwrap();
+    assert_eq!(allocate_captured(), output);
+    for address in [output, other] {
+        unsafe { pool.free(address) }.unwrap();
+    }
+}
+
+fn what_a_capture_keeps_is_not_promised_to_others(variant: Variant) {
+    let bench = variant.on(GIB);
+    let pool = pool(&bench);
+    let (capture, stream): (_, StreamHandle) = (pool.new_capture(), bench.device.stream());
+    capture.begin(&stream).unwrap();
+    unsafe { pool.free_on(pool.allocate_on(600 * MIB, 0, &stream).unwrap(), &stream) }.unwrap();
+    capture.end();
+    assert!(!pool.fits(600 * MIB) && !bench.provider.fits(600 * MIB));
+    assert!(pool.allocate(600 * MIB).is_err());
+    drop(capture);
+    assert!(pool.fits(600 * MIB));
+}
+
+#[test]
+fn a_block_that_passes_through_asks_few_of_many_pending_events() {
+    const BLOCKS: u64 = 1000;
+    let bench = PROXY.on(8 * GIB);
+    let (pool, slow) = (pool(&bench), bench.device.busy(&[]).unwrap());
+    for _ in 0..BLOCKS {
+        let block = pool.allocate(3 * MIB).unwrap();
+        block.free_after(slow.clone()).unwrap();
+    }
+    let queries = bench.device.counters().queries;
+    assert!(queries < 100 * BLOCKS, "{queries}");
+}
+
+fn a_clock_that_panics_stops_only_decay(variant: Variant) {
+    struct Broken;
+    impl usmpool::Clock for Broken {
+        fn now(&self) -> std::time::Duration {
+            panic!("a user's bug")
+        }
+    }
+    let bench = variant.on(GIB);
+    let pool = bench.pool_with(|builder| builder.clock(Arc::new(Broken)));
+    (0..100).for_each(|_| drop(pool.allocate(KIB).unwrap()));
+    pool.decay();
+    assert_eq!(pool.close().unwrap().blocks, 0);
+}
+
+#[test]
+fn a_provider_ends_only_once_its_siblings_have_left_it() {
+    let bench = ARENA.on(GIB);
+    let visited = bench.device.handle(MemoryKind::Device).unwrap();
+    let (sender, progress) = std::sync::mpsc::channel();
+    visited.set_pressure_hook(Some(Arc::new(move |_| {
+        sender.send("entered").unwrap();
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        sender.send("left").is_ok()
+    })));
+    std::thread::scope(|scope| {
+        scope.spawn(|| bench.provider.run_pressure_hook(1));
+        assert_eq!(progress.recv(), Ok("entered"));
+        drop(visited);
+        assert_eq!(progress.try_recv(), Ok("left"));
+    });
 }

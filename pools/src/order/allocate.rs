@@ -4,6 +4,7 @@
 use usmpool_providers::{Address, EventHandle, Result, StreamHandle, catch_panic};
 
 use super::book::{Book, Held, Wait};
+use super::free::LIMBO_ALLOWANCE;
 use crate::arena::{Request, Store};
 use crate::detours::CAPTURING;
 use crate::front::Front;
@@ -252,7 +253,8 @@ impl Front {
             self.refresh(order.stream);
             let size = self.pool.block_size(order.size, order.align);
             let finished = self.book.lock().take_finished(size, order.align);
-            self.collect(ordered);
+            // Every such request comes here, so a look at all of limbo would be quadratic.
+            self.collect_among(LIMBO_ALLOWANCE, ordered);
             return finished
                 .filter(|&address| self.pool.unpark(address).is_ok())
                 .or_else(|| self.reuse_kept(order));

@@ -23,6 +23,15 @@ pub(super) enum Wait {
     Event(EventHandle),
 }
 
+impl Wait {
+    pub fn mark(&self) -> Option<Mark> {
+        match self {
+            Self::Mark(mark) => Some(*mark),
+            Self::Event(_) => None,
+        }
+    }
+}
+
 /// A parked block that waits for more than one stream, or for an event.
 pub(super) struct Held {
     pub address: Address,

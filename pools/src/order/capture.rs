@@ -6,7 +6,7 @@
 
 use usmpool_providers::{Address, Result, StreamHandle};
 
-use super::book::{Book, Held};
+use super::book::{Book, Held, Wait};
 use crate::PoolHandle;
 use crate::detours::{CAPTURING, ORDERED, WATCHED};
 use crate::front::Front;
@@ -22,13 +22,15 @@ enum Reuse {
     /// Nobody until the capture is opened again: graphs that share memory run one after another.
     Later,
     Anyone,
-    /// It was allocated outside the capture, and the graph may only read it.
+    /// It was allocated outside the capture, and the graph may only read it; or it waits for an event.
     Never,
 }
 
 pub(super) struct Spare {
     pub block: Held,
     reuse: Reuse,
+    /// The work outside the capture that has to finish before a graph may have the block.
+    outside: Vec<Mark>,
 }
 
 #[derive(Default)]
@@ -60,22 +62,40 @@ impl Book {
     }
 
     fn take_spare(&mut self, id: u64, label: Label, size: u64, align: u64) -> Option<Held> {
-        let spare = &mut self.captures.get_mut(&id)?.spare;
+        let spare = &self.captures.get(&id)?.spare;
         let fits = |spare: &Spare| {
             [Reuse::Anyone, Reuse::Stream(label)].contains(&spare.reuse)
                 && (size..=size.saturating_mul(2)).contains(&spare.block.size)
                 && spare.block.address.is_aligned(align)
+                && spare.outside.iter().all(|&mark| self.is_complete(mark))
         };
         let (place, _) = spare
             .iter()
             .enumerate()
             .filter(|(_, spare)| fits(spare))
             .min_by_key(|(_, spare)| spare.block.size)?;
-        Some(spare.swap_remove(place).block)
+        Some(self.captures.get_mut(&id)?.spare.swap_remove(place).block)
     }
 }
 
 impl Front {
+    /// About how many bytes a trim could return once pending work had finished.
+    pub fn idle_bytes(&self) -> u64 {
+        if self.backing.is_frozen() {
+            return 0;
+        }
+        let (idle, mut book) = (self.pool.idle_bytes(), self.book.visit());
+        let spare = book.captures.values().flat_map(|capture| &capture.spare);
+        let mut captured: u64 = spare.map(|spare| spare.block.size).sum();
+        for label in book.capture_labels() {
+            captured += self.pending_in_heap(book.timeline(label), label);
+        }
+        match captured {
+            0 => idle,
+            _ => idle.min(self.backing.cached().saturating_sub(captured)),
+        }
+    }
+
     /// Keeps a freed block if a graph may use it, or gives it back. `alone` says that it waits for
     /// nothing but its home stream.
     pub(super) fn keep_for_capture(
@@ -92,8 +112,12 @@ impl Front {
         let Some(capture) = book.captures.get(&id) else {
             return Some(block);
         };
+        let marks = block.waits.iter().filter_map(Wait::mark);
+        let is_outside = |mark: &Mark| !capture.streams.contains(&mark.label);
+        let outside = marks.clone().filter(is_outside).collect();
         let reuse = match owner {
             None => Reuse::Never,
+            _ if marks.count() < block.waits.len() => Reuse::Never,
             _ if capture.streams.is_empty() => Reuse::Anyone,
             _ if in_order && capture.streams.contains(&block.home) => Reuse::Stream(block.home),
             _ => Reuse::Later,
@@ -106,10 +130,11 @@ impl Front {
             capture.label,
         );
         if !(on_first && self.free_under(book, label, &block)) {
-            book.captures
-                .get_mut(&id)?
-                .spare
-                .push(Spare { block, reuse });
+            book.captures.get_mut(&id)?.spare.push(Spare {
+                block,
+                reuse,
+                outside,
+            });
         }
         None
     }

@@ -15,7 +15,7 @@ use crate::pool::not_a_block;
 /// While the heap grows, an event follows this many frees.
 const EAGER_INTERVAL: u32 = 16;
 /// Limbo may grow this far before all of it is looked at.
-const LIMBO_ALLOWANCE: usize = 64;
+pub(super) const LIMBO_ALLOWANCE: usize = 64;
 
 impl Front {
     /// Frees a block once the work given to `stream` so far has finished.

@@ -26,6 +26,7 @@ use crate::lock::Guard;
 pub use book::MAX_STREAMS;
 pub(crate) use book::{Book, stream_key};
 pub use capture::Capture;
+use timeline::Timeline;
 
 impl Front {
     /// Locks the book, and finds or makes the stream's timeline.
@@ -68,14 +69,15 @@ impl Front {
         }
         let mut book = self.book.visit();
         let labels = book.labels();
-        let in_heap = |label| {
-            let timeline = book.timeline(label);
-            // An extent counts whole although part of it may be clean, so take the closer bound.
-            match (timeline.pending_in_heap(), &self.heap) {
-                (freed @ 1.., Some(heap)) => freed.min(heap.pending_bytes(label)),
-                _ => 0,
-            }
-        };
+        let in_heap = |label| self.pending_in_heap(book.timeline(label), label);
         labels.map(in_heap).sum::<u64>() + book.parked_bytes()
+    }
+
+    fn pending_in_heap(&self, timeline: &Timeline, label: Label) -> u64 {
+        // An extent counts whole although part of it may be clean, so take the closer bound.
+        match (timeline.pending_in_heap(), &self.heap) {
+            (freed @ 1.., Some(heap)) => freed.min(heap.pending_bytes(label)),
+            _ => 0,
+        }
     }
 }

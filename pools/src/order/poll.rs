@@ -170,6 +170,11 @@ impl Front {
 
     /// Frees the parked blocks that are known to be finished with.
     pub(super) fn collect(&self, ordered: bool) {
+        self.collect_among(usize::MAX, ordered);
+    }
+
+    /// The same, but of limbo only the oldest `count`.
+    pub(super) fn collect_among(&self, count: usize, ordered: bool) {
         if !self.may_poll() {
             return;
         }
@@ -185,7 +190,7 @@ impl Front {
         finished
             .into_iter()
             .for_each(|(address, size)| self.return_block(address, size, CLEAN, ordered));
-        self.sift_limbo(usize::MAX, ordered);
+        self.sift_limbo(count, ordered);
     }
 
     /// Takes a quick look at the oldest blocks in limbo.
