@@ -58,7 +58,7 @@ impl Backing {
         Self {
             detours: Detours::default(),
             lanes: Lanes::new(id),
-            identity: Identity::take(id, provider.info().kind),
+            identity: Identity::take(id, provider.info()),
             schedule: Schedule::new(clock),
             exports: Exports::default(),
             failed_frees: 0.into(),

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicPtr, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
 
 use crossbeam_utils::atomic::AtomicCell;
-use usmpool_providers::{Address, Error, ErrorKind, MemoryKind, Result};
+use usmpool_providers::{Address, Error, ErrorKind, MemoryKind, ProviderInfo, Result};
 
 use crate::front::Front;
 use crate::handle::Keeper;
@@ -18,6 +18,7 @@ pub(crate) struct Identity {
     pub tag: AtomicU64,
     id: AtomicU64,
     kind: AtomicCell<MemoryKind>,
+    space: AtomicU64,
     front: AtomicPtr<Front>,
     keeper: Mutex<Weak<Keeper>>,
 }
@@ -31,12 +32,14 @@ pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Identity {
-    pub fn take(id: u64, kind: MemoryKind) -> &'static Self {
+    pub fn take(id: u64, info: &ProviderInfo) -> &'static Self {
+        let kind = info.kind;
         let identity = locked(&SPARE).pop().unwrap_or_else(|| {
             let identity = &*Box::leak(Box::new(Self {
                 tag: 0.into(),
                 id: 0.into(),
                 kind: kind.into(),
+                space: 0.into(),
                 front: AtomicPtr::default(),
                 keeper: Mutex::default(),
             }));
@@ -46,11 +49,19 @@ impl Identity {
         identity.tag.store(0, Relaxed);
         identity.id.store(id, Relaxed);
         identity.kind.store(kind);
+        let own_space = info.device.is_some() && !info.host_accessible;
+        let space = own_space.then(|| u64::from(crc32fast::hash(info.backend.as_bytes())) + 1);
+        identity.space.store(space.unwrap_or(0), Relaxed);
         identity
     }
 
     pub fn id(&self) -> u64 {
         self.id.load(Relaxed)
+    }
+
+    /// Names the driver whose device addresses the pool has. Zero for the host's, and for a nested pool.
+    pub fn space(&self) -> u64 {
+        self.space.load(Relaxed)
     }
 
     pub fn open(&self, front: &Front, keeper: Weak<Keeper>) {
@@ -140,6 +151,9 @@ impl Owner {
 }
 
 /// The innermost pool whose memory holds `address`, which may be inside a block, or in no live block.
+///
+/// Two drivers in one process, such as Level Zero and OpenCL, can hand out the same device address. This
+/// then finds either pool, so a program that uses both must free through the pool.
 #[inline(always)]
 pub fn owner_of(address: Address) -> Option<Owner> {
     let region = REGIONS.innermost(address)?;

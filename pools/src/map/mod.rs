@@ -160,7 +160,7 @@ impl<D: Detail> Map<D> {
         prepare: impl FnOnce(&D),
     ) -> Result<&'static Span<D>> {
         let mut writer = self.writer.lock();
-        let layer = self.layer_for(&writer, range)?;
+        let layer = self.layer_for(&writer, range, owner.space())?;
         let capacity = blocks.next_power_of_two();
         let spare = writer.spare[capacity.ilog2() as usize].pop();
         let span = spare.unwrap_or_else(|| Span::create(&mut writer.storage, capacity));
@@ -171,7 +171,7 @@ impl<D: Detail> Map<D> {
         Ok(span)
     }
 
-    fn layer_for(&self, writer: &Writer<D>, range: Range) -> Result<usize> {
+    fn layer_for(&self, writer: &Writer<D>, range: Range, space: u64) -> Result<usize> {
         let refuse = |why| {
             Error::new(
                 ErrorKind::InvalidArgument,
@@ -182,12 +182,15 @@ impl<D: Detail> Map<D> {
         if base.checked_add(range.size).is_none() {
             return Err(refuse("passes the end of the address space"));
         }
+        // Two drivers each have their own device addresses, so their spans can overlap in any way.
+        let admit = |(first, _)| self.zone_for(first, 0).admit(space);
+        let contested = parts(range).map(admit).fold(false, |any, this| any | this);
         let mut layer = 0;
-        for (depth, zone) in self.layers(base) {
+        for (depth, zone) in self.layers(base).take_while(|_| !contested || space == 0) {
             if let Some(outer) =
                 Self::in_tables(zone, base).or_else(|| writer.short_span(depth, base))
             {
-                if range.last() > outer.range().last() {
+                if range.last() > outer.range().last() && !contested {
                     return Err(refuse("lies partly inside another pool's memory"));
                 }
                 layer = depth + 1;
@@ -199,8 +202,16 @@ impl<D: Detail> Map<D> {
             None => !writer.short[*layer].contains_key(&base),
         };
         (layer..MAX_NESTING)
+            .filter(|&layer| !contested || !self.overlaps(writer, range, layer))
             .find(has_room)
             .ok_or_else(|| refuse("is nested in more pools than the limit of 8"))
+    }
+
+    #[cold]
+    fn overlaps(&self, writer: &Writer<D>, range: Range, layer: usize) -> bool {
+        let short = writer.short[layer].range(..=range.last()).next_back();
+        short.is_some_and(|(_, span)| span.range().last() >= range.address.get())
+            || parts(range).any(|(first, last)| self.zone_for(first, layer).overlaps(first, last))
     }
 
     /// Needs the writer's lock.

@@ -11,6 +11,8 @@ pub(super) const COARSE_BITS: u32 = 22;
 /// Descriptors are aligned to a cache line, which leaves room in a word for an offset in a granule.
 const ALIGN_BITS: u32 = 6;
 
+const SEVERAL_SPACES: u64 = u64::MAX;
+
 /// The two spans that may touch a granule. A word is zero, or a descriptor's address with an offset,
 /// so one load gives a span and its bound together, however a neighbour changes.
 pub(super) struct Granule {
@@ -49,6 +51,8 @@ pub(super) struct Zone {
     pub deeper: AtomicPtr<Zone>,
     /// How many spans too short for the tables touch this zone.
     pub short_spans: AtomicU64,
+    /// The device address space whose spans have been here: zero for none, or [`SEVERAL_SPACES`].
+    space: AtomicU64,
     coarse: [Granule; 1 << (ZONE_BITS - COARSE_BITS)],
     fine: [Granule; 1 << (ZONE_BITS - FINE_BITS)],
 }
@@ -98,6 +102,24 @@ impl Zone {
             } else {
                 (&granule.head, (last - start).min((1 << bits) - 1))
             }
+        })
+    }
+
+    /// Notes a span of `space`, and says whether unrelated spans may overlap here. For the writer.
+    pub fn admit(&self, space: u64) -> bool {
+        let known = self.space.load(Relaxed);
+        if space != 0 && space != known {
+            self.space
+                .store(if known == 0 { space } else { SEVERAL_SPACES }, Relaxed);
+        }
+        self.space.load(Relaxed) == SEVERAL_SPACES
+    }
+
+    /// Whether a span in the tables has any of the bytes. None is short enough to miss every probe.
+    pub fn overlaps(&self, first: u64, last: u64) -> bool {
+        [FINE_BITS, COARSE_BITS].into_iter().any(|bits| {
+            let mut probes = (first..=last).step_by(1 << bits).chain([last]);
+            probes.any(|address| self.descriptor(address, bits) != 0)
         })
     }
 
