@@ -229,6 +229,7 @@ impl PoolHandle {
     }
 
     /// Lets go of a stream, so that its owner may destroy it. Its blocks come back as its work finishes.
+    /// A stream that is being captured is refused.
     pub fn retire_stream(&self, stream: &StreamHandle) -> Result<()> {
         self.front().retire_stream(stream)
     }

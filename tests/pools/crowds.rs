@@ -4,19 +4,14 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool::sim::{SimConfig, SimDevice};
-use usmpool::{MemoryKind, PoolHandle};
+use usmpool::{Block, MemoryKind, PoolHandle};
 
 const MIB: u64 = 1 << 20;
 
-#[test]
-fn memory_that_a_crowd_left_in_side_heaps_is_found_again() {
-    let device = SimDevice::new(SimConfig::with_capacity(1024 * MIB));
-    let pool = PoolHandle::builder(&device.handle(MemoryKind::Device).unwrap())
-        .decay(None)
-        .arena(Default::default())
-        .unwrap();
+/// Returns the blocks that the threads had at the end.
+fn crowd(pool: &PoolHandle) -> Vec<Block> {
     let stop = AtomicBool::new(false);
-    let kept: Vec<_> = std::thread::scope(|scope| {
+    std::thread::scope(|scope| {
         let churn = |thread: u64| {
             let mut blocks: Vec<_> = (0..8).map(|_| pool.allocate(MIB).unwrap()).collect();
             for step in (0..200_000).take_while(|_| !stop.load(Relaxed)) {
@@ -34,7 +29,17 @@ fn memory_that_a_crowd_left_in_side_heaps_is_found_again() {
             .into_iter()
             .flat_map(|thread| thread.join().unwrap())
             .collect()
-    });
+    })
+}
+
+#[test]
+fn memory_that_a_crowd_left_in_side_heaps_is_found_again() {
+    let device = SimDevice::new(SimConfig::with_capacity(1024 * MIB));
+    let pool = PoolHandle::builder(&device.handle(MemoryKind::Device).unwrap())
+        .decay(None)
+        .arena(Default::default())
+        .unwrap();
+    let kept = crowd(&pool);
     pool.check().unwrap();
     for block in &kept {
         assert_eq!(
@@ -46,4 +51,14 @@ fn memory_that_a_crowd_left_in_side_heaps_is_found_again() {
     drop(pool.allocate(960 * MIB).unwrap());
     pool.trim(0).unwrap();
     assert_eq!((pool.stats().in_use, pool.stats().held), (0, 0));
+}
+
+#[test]
+fn a_crowd_draws_on_the_reserve() {
+    let device = SimDevice::new(SimConfig::with_capacity(1024 * MIB));
+    let pool = PoolHandle::arena(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+    pool.reserve(256 * MIB).unwrap();
+    let held = pool.stats().held;
+    drop(crowd(&pool));
+    assert_eq!(pool.stats().held_peak, held);
 }

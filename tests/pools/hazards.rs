@@ -10,7 +10,10 @@ use usmpool::{
 
 use crate::support::{ARENA, Bench, GIB, KIB, MIB, PROXY, VIRTUAL, Variant, on};
 
-on!(arenas: a_failed_borrow_still_waits_for_its_own_stream);
+on!(arenas:
+    a_failed_borrow_still_waits_for_its_own_stream,
+    a_stream_finds_room_in_every_heap,
+);
 on!(every_pool:
     retired_streams_do_not_pile_up,
     finished_blocks_do_not_pile_up_behind_slow_ones,
@@ -329,4 +332,13 @@ fn a_provider_ends_only_once_its_siblings_have_left_it() {
         drop(visited);
         assert_eq!(progress.try_recv(), Ok("left"));
     });
+}
+
+fn a_stream_finds_room_in_every_heap(variant: Variant) {
+    let bench = variant.on(GIB);
+    let (pool, stream): (_, StreamHandle) = (pool(&bench), bench.device.stream());
+    let _small = pool.allocate(KIB).unwrap();
+    pool.set_limit(Some(pool.stats().held));
+    drop(pool.allocate(MIB).unwrap());
+    unsafe { pool.free_on(pool.allocate_on(MIB, 0, &stream).unwrap(), &stream) }.unwrap();
 }

@@ -49,7 +49,7 @@ pub(crate) struct Arena {
     pub large: Arc<Store>,
     slabs: Store,
     sides: OnceLock<Box<[CachePadded<Store>]>>,
-    /// Whether the user has reserved memory, which slabs then draw on too.
+    /// Whether the user has reserved memory, which the other heaps then draw on too.
     has_reserve: AtomicBool,
 }
 
@@ -136,6 +136,11 @@ impl Arena {
         &sides[usize::from(Thread::current().lane) - 1]
     }
 
+    /// Allocates from the user's reserve, for another heap that would have to grow.
+    fn reserved(&self, request: &Request) -> Option<Range> {
+        (self.has_reserve.load(Relaxed)).then(|| self.large.reuse(request))?
+    }
+
     fn hand_out(&self, block: Range) -> Address {
         self.backing.note_allocated(block.size);
         block.address
@@ -163,13 +168,11 @@ impl SlabSource for Arena {
                 .slabs
                 .request(round_up(block * SLAB_BLOCKS, SLAB_UNIT), SLAB_UNIT)
         };
-        let reserved = || {
-            self.has_reserve
-                .load(Relaxed)
-                .then(|| self.large.reuse(&request))
-                .flatten()
-        };
-        match self.slabs.reuse(&request).or_else(reserved) {
+        match self
+            .slabs
+            .reuse(&request)
+            .or_else(|| self.reserved(&request))
+        {
             Some(slab) => Ok(slab),
             None if request.size > self.backing.provider().largest_request() => {
                 Err(crate::recovery::no_room_for_slab())
@@ -189,11 +192,9 @@ unsafe impl Pool for Arena {
     #[inline(never)]
     fn allocate(&self, size: u64, align: u64) -> Result<Address> {
         let (store, request) = (self.own_store(), self.large.request(size, align));
-        Ok(self.hand_out(
-            store
-                .reuse(&request)
-                .map_or_else(|| store.grow(&request), Ok)?,
-        ))
+        let reserved = || (store.number != LARGE).then(|| self.reserved(&request))?;
+        let held = store.reuse(&request).or_else(reserved);
+        Ok(self.hand_out(held.map_or_else(|| store.grow(&request), Ok)?))
     }
 
     #[inline]
@@ -259,7 +260,7 @@ unsafe impl Pool for Arena {
     }
 
     fn reserve(&self, bytes: u64) -> Result<()> {
-        self.has_reserve.store(!self.large.whole, Relaxed);
+        self.has_reserve.store(true, Relaxed);
         self.large.reserve(bytes)?;
         // Slabs get some room of their own, or a single small block could pin all of the reserve.
         let share = (bytes / 64).min(SLAB_RESERVE);

@@ -288,7 +288,13 @@ impl Front {
         let held = heap
             .reuse(&request)
             .or_else(|| Some(heap.gather(&request, |_| false)?.0));
-        let block = held.map_or_else(|| heap.grow(&request), Ok)?;
+        let block = match held.map_or_else(|| heap.grow(&request), Ok) {
+            // The pool's other heaps may have room.
+            Err(error) if request.exact && error.is_out_of_memory() => {
+                return self.attempt(size, align, need);
+            }
+            block => block?,
+        };
         self.book.lock().eager_frees = if heap.moves_chunks() { EAGER_FREES } else { 0 };
         self.backing.note_allocated(block.size);
         Ok(block.address)
