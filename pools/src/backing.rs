@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool_ctl::Bytes;
 use usmpool_providers::{Address, Error, ErrorKind, OutOfMemory, ProviderHandle, Result, Shortage};
 
 use crate::decay::Schedule;
@@ -256,11 +255,7 @@ impl Backing {
             largest_free: 0,
             cause: Shortage::Limit,
         };
-        let message = format_args!(
-            "pool {:?} would pass its limit of {}",
-            self.name,
-            Bytes(limit)
-        );
+        let message = format_args!("pool {:?} would pass its limit", self.name);
         Error::new(ErrorKind::OverLimit, message).with_shortage(shortage)
     }
 

@@ -341,11 +341,20 @@ unsafe impl Pool for Disjoint {
             .min(self.backing().provider().info().max_alignment)
             .max(self.classes.smallest());
         let have = self.buckets[reserved].visit().idle.len() as u64;
-        for _ in have..bytes.div_ceil(size) {
-            let slab = self.proxy.acquire(size, align, reserved as u16, FREE)?;
-            self.keep(&mut self.buckets[reserved].lock(), slab, true);
+        let mut slabs = Vec::new();
+        let outcome = (have..bytes.div_ceil(size)).try_for_each(|_| {
+            slabs.push(self.proxy.acquire(size, align, reserved as u16, FREE)?);
+            Ok(())
+        });
+        // A part would be of no use, and recovery would take trimming it for progress.
+        for slab in slabs {
+            if outcome.is_ok() || self.backing().is_frozen() {
+                self.keep(&mut self.buckets[reserved].lock(), slab, true);
+            } else {
+                let _counted = self.release(slab);
+            }
         }
-        Ok(())
+        outcome
     }
 
     fn largest_free(&self) -> u64 {

@@ -86,6 +86,10 @@ fn a_missing_feature_is_named_with_its_driver() {
         ),
         (insisting.kind(ARENA.0).unwrap_err(), "virtual memory"),
         (pool.allocate_zeroed_raw(1, 0).unwrap_err(), "zero"),
+        (
+            usmpool::ipc::export(pool.allocate(1).unwrap().address()).unwrap_err(),
+            "IPC",
+        ),
     ] {
         assert_eq!(error.kind(), ErrorKind::Unsupported);
         assert_mentions(error, &[feature, "the simulated device"]);

@@ -12,6 +12,7 @@ on!(every_pool:
     a_spike_decays_under_light_traffic,
 );
 on!(caching_pools: a_thousand_sleeping_threads_cache_no_more_than_the_bound, a_steady_state_calls_no_driver);
+on!(caching_pools: a_reserve_that_fails_keeps_nothing_and_gives_up_soon);
 on!(arenas: reserved_memory_serves_later_requests_and_a_floor_outlasts_decay);
 
 fn small_blocks_do_not_pin_a_huge_idle_region(variant: Variant) {
@@ -180,4 +181,14 @@ fn idle_chunks_serve_a_large_request_however_many_were_moved_before() {
         demanded >= 40,
         "only {demanded} rounds had enough idle chunks"
     );
+}
+
+fn a_reserve_that_fails_keeps_nothing_and_gives_up_soon(variant: Variant) {
+    let bench = variant.on(GIB);
+    let pool = bench.pool();
+    bench.device.set_foreign_bytes(GIB - 64 * MIB);
+    assert!(pool.reserve(128 * MIB).unwrap_err().is_out_of_memory());
+    assert_eq!(pool.stats().held, 0);
+    assert!(bench.device.counters().peak_used <= 32 * MIB);
+    assert!(bench.device.counters().allocations <= 5 * 512);
 }
