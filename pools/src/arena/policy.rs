@@ -89,6 +89,11 @@ impl Policy {
         self.held + region > self.held_peak.max(peak + slack)
     }
 
+    /// Keeping large regions whole pays only if they can be released.
+    pub fn stop_sparing(&mut self) {
+        (self.tokens, self.rewarded_peak) = (0, u64::MAX);
+    }
+
     pub fn released(&mut self, regions: u64) {
         self.tokens = self.tokens.saturating_sub(regions);
     }

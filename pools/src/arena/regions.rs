@@ -105,6 +105,9 @@ impl Store {
         let mut idle = Vec::new();
         let provider = self.backing.provider();
         let would_wait = request.ordered && provider.info().free_synchronizes;
+        if would_wait {
+            policy.stop_sparing();
+        }
         if policy.releases_before(heap, size, request.size, self.whole)
             && !(would_wait || self.params.keep_regions || self.backing.is_frozen())
         {

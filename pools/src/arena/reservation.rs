@@ -44,6 +44,7 @@ impl Contents {
         let number = self.reservation?;
         let area = &mut self.heap.areas[number as usize];
         let chunks = area.chunks.as_deref_mut()?;
+        chunks.catch_up();
         Some((
             Reservation {
                 area: number,
@@ -126,6 +127,8 @@ impl Store {
             .add_reservation(base.get(), Chunks::new(chunk, size));
         contents.adopt(region, area);
         contents.reservation = Some(area);
+        // Only the thread whose turn it is gets here, and only once.
+        let _ = self.reserved.set((base.get()..base.get() + size, area));
         Ok(Reservation { area, base, chunk })
     }
 

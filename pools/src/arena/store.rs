@@ -1,8 +1,8 @@
 //! An extent heap behind a lock: handing out and taking back what it already holds.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use usmpool_providers::{Address, Chunk, Result};
 
@@ -69,6 +69,8 @@ pub(crate) struct Store {
     pub(super) maps: AtomicBool,
     /// The thread that is mapping chunks, or zero.
     pub(super) mapper: AtomicUsize,
+    /// The reserved range and its area, which saves its blocks the address map.
+    pub(super) reserved: OnceLock<(std::ops::Range<u64>, u32)>,
     /// How often an allocation has found the heap in use since the last sweep, up to `CROWD`.
     collisions: AtomicU32,
 }
@@ -86,6 +88,7 @@ impl Store {
             whole,
             maps,
             mapper: 0.into(),
+            reserved: OnceLock::new(),
             collisions: 0.into(),
         }
     }
@@ -224,6 +227,11 @@ impl Store {
 
     #[inline(always)]
     fn area_at(&self, address: Address) -> Option<u32> {
+        if let Some((range, area)) = self.reserved.get()
+            && range.contains(&address.get())
+        {
+            return Some(*area);
+        }
         let region = &REGIONS.owned(address, self.backing.identity)?.detail;
         (region.group.load(Relaxed) == self.number).then(|| region.index.load(Relaxed))
     }

@@ -15,11 +15,19 @@ pub(crate) struct Slot {
     pub busy: bool,
     /// Whether a block was freed here with no event to vouch for it.
     pub unvouched: bool,
-
     pub idleness: Idleness,
     /// The sequence number of the last stream-ordered free here. An extent's own is that of its newest
     /// part, which would keep its older chunks pending for longer than they are.
     sequence: u64,
+}
+
+impl Slot {
+    #[inline(always)]
+    fn note_free(&mut self, sequence: u64, vouched: bool) {
+        self.idleness = Idleness::USED;
+        self.sequence = self.sequence.max(sequence);
+        self.unvouched |= !vouched;
+    }
 }
 
 pub(crate) struct Chunks {
@@ -27,8 +35,54 @@ pub(crate) struct Chunks {
     /// The length of the reservation. The area grows within it.
     pub reserved: u64,
     pub slots: Vec<Slot>,
-    /// A bit for each slot that is not ready for use.
-    gaps: Vec<u64>,
+    words: Vec<Word>,
+}
+
+/// A bit for each of 64 slots, so that a block costs the same however many it touches.
+#[derive(Clone, Copy)]
+struct Word {
+    /// Not ready for use.
+    gaps: u64,
+    /// Touched by a plain free, which the slot does not know yet.
+    freed: u64,
+}
+
+impl Word {
+    const UNBACKED: Self = Self {
+        gaps: u64::MAX,
+        freed: 0,
+    };
+}
+
+/// The words that hold `slots`, each with the mask of those slots.
+#[inline(always)]
+fn masks(slots: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
+    let (first, last) = (slots.start, slots.end - 1);
+    (first / 64..last / 64 + 1).map(move |word| {
+        let low = if word == first / 64 {
+            u64::MAX << (first % 64)
+        } else {
+            u64::MAX
+        };
+        let high = if word == last / 64 {
+            u64::MAX >> (63 - last % 64)
+        } else {
+            u64::MAX
+        };
+        (word, low & high)
+    })
+}
+
+/// The same, in the usual case that there is one word.
+#[inline(always)]
+fn sole_mask(slots: &Range<usize>) -> Option<(usize, u64)> {
+    let (first, last) = (slots.start, slots.end - 1);
+    (first / 64 == last / 64).then(|| {
+        (
+            first / 64,
+            (u64::MAX << (first % 64)) & (u64::MAX >> (63 - last % 64)),
+        )
+    })
 }
 
 impl Chunks {
@@ -37,7 +91,7 @@ impl Chunks {
             bits: chunk_size.ilog2(),
             reserved,
             slots: Vec::new(),
-            gaps: Vec::new(),
+            words: Vec::new(),
         }
     }
 
@@ -51,34 +105,23 @@ impl Chunks {
         (offset >> self.bits) as usize..((offset + size - 1) >> self.bits) as usize + 1
     }
 
-    /// The words of `gaps`, cut to the slots that the bytes touch.
     #[inline(always)]
-    fn gaps_in(&self, offset: u64, size: u64) -> impl Iterator<Item = u64> {
-        let slots = self.touched(offset, size);
-        let (first, last) = (slots.start, slots.end - 1);
-        (first / 64..last / 64 + 1).map(move |word| {
-            let low = if word == first / 64 {
-                u64::MAX << (first % 64)
-            } else {
-                u64::MAX
-            };
-            let high = if word == last / 64 {
-                u64::MAX >> (63 - last % 64)
-            } else {
-                u64::MAX
-            };
-            self.gaps.get(word).unwrap_or(&u64::MAX) & low & high
-        })
+    fn gaps(&self, (word, mask): (usize, u64)) -> u64 {
+        self.words.get(word).unwrap_or(&Word::UNBACKED).gaps & mask
     }
 
     #[inline(always)]
     pub fn covers(&self, offset: u64, size: u64) -> bool {
-        self.gaps_in(offset, size).all(|word| word == 0)
+        match sole_mask(&self.touched(offset, size)) {
+            Some(mask) => self.gaps(mask) == 0,
+            None => self.missing(offset, size) == 0,
+        }
     }
 
+    #[inline(never)]
     pub fn missing(&self, offset: u64, size: u64) -> u64 {
-        self.gaps_in(offset, size)
-            .map(|word| u64::from(word.count_ones()))
+        masks(self.touched(offset, size))
+            .map(|mask| u64::from(self.gaps(mask).count_ones()))
             .sum()
     }
 
@@ -104,7 +147,7 @@ impl Chunks {
 
     /// Hands a slot to the calling thread, with its chunk if it has one.
     pub fn claim(&mut self, slot: usize) -> Option<Chunk> {
-        self.gaps[slot / 64] |= 1 << (slot % 64);
+        self.words[slot / 64].gaps |= 1 << (slot % 64);
         self.slots[slot].busy = true;
         self.slots[slot].chunk.take()
     }
@@ -119,16 +162,28 @@ impl Chunks {
             idleness: Idleness::USED,
             ..self.slots[slot]
         };
-        self.gaps[slot / 64] &= !(u64::from(chunk.is_some()) << (slot % 64));
+        self.words[slot / 64].gaps &= !(u64::from(chunk.is_some()) << (slot % 64));
     }
 
     #[inline(always)]
     pub(super) fn note_free(&mut self, offset: u64, size: u64, sequence: u64, vouched: bool) {
         let touched = self.touched(offset, size);
+        if !vouched && let Some((word, mask)) = sole_mask(&touched) {
+            self.words[word].freed |= mask;
+            return;
+        }
         for slot in &mut self.slots[touched] {
-            slot.idleness = Idleness::USED;
-            slot.sequence = slot.sequence.max(sequence);
-            slot.unvouched |= !vouched;
+            slot.note_free(sequence, vouched);
+        }
+    }
+
+    /// Brings the slots up to date with the plain frees.
+    pub fn catch_up(&mut self) {
+        for (word, slots) in self.words.iter_mut().zip(self.slots.chunks_mut(64)) {
+            while word.freed != 0 {
+                slots[word.freed.trailing_zeros() as usize].note_free(0, false);
+                word.freed &= word.freed - 1;
+            }
         }
     }
 }
@@ -152,8 +207,8 @@ impl Heap {
                 .slots
                 .resize((area.size >> chunks.bits) as usize, Slot::default());
             chunks
-                .gaps
-                .resize(chunks.slots.len().div_ceil(64), u64::MAX);
+                .words
+                .resize(chunks.slots.len().div_ceil(64), Word::UNBACKED);
         }
     }
 

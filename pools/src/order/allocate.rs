@@ -12,8 +12,6 @@ use crate::heap::{CLEAN, Label, Mark};
 use crate::map::PARKED;
 use crate::recovery::Need;
 
-/// After the heap has grown, events are recorded often for this many frees.
-const EAGER_FREES: u32 = 4096;
 /// Pending memory is borrowed only once it would hold this many such blocks. Until then the pool grows,
 /// so that a producer and its consumer can overlap.
 const PIPELINE_DEPTH: u64 = 2;
@@ -295,7 +293,7 @@ impl Front {
             }
             block => block?,
         };
-        self.book.lock().eager_frees = if heap.moves_chunks() { EAGER_FREES } else { 0 };
+
         self.backing.note_allocated(block.size);
         Ok(block.address)
     }

@@ -63,8 +63,6 @@ pub(crate) struct Book {
     pub(super) kept: Stash,
     pub(super) watched: HashMap<Address, Watch>,
     pub(super) captures: HashMap<u64, CaptureState>,
-    /// For how many more frees to record events often, because the heap is growing and could move chunks.
-    pub(super) eager_frees: u32,
 }
 
 #[inline]
@@ -156,7 +154,6 @@ impl Book {
         let timeline = self.timeline(label);
         if timeline.stream.is_some() {
             timeline.last_free = next.sequence;
-            timeline.unrecorded_frees = timeline.unrecorded_frees.wrapping_add(1);
         }
         Mark {
             label,

@@ -1,10 +1,13 @@
 //! Frees that the device has yet to reach.
 
+use std::time::{Duration, Instant};
+
 use usmpool_providers::{Address, Error, ErrorKind, EventHandle, Result, StreamHandle};
 
 use super::book::{Book, Held, Wait};
 use super::poll::CHECKPOINTS;
 use super::stash::Stashed;
+use super::timeline::Timeline;
 use crate::detours::{CAPTURING, ORDERED, WATCHED};
 use crate::front::Front;
 use crate::heap::{CLEAN, Label};
@@ -12,10 +15,24 @@ use crate::lock::Guard;
 use crate::map::{LIVE, PARKED, SLABS};
 use crate::pool::not_a_block;
 
-/// While the heap grows, an event follows this many frees.
-const EAGER_INTERVAL: u32 = 16;
+/// A chunk can move only once an event vouches for it. So with virtual memory an event follows the large
+/// frees at this interval, which costs a fraction of a percent of the time.
+const EVENT_INTERVAL: Duration = Duration::from_micros(200);
+const FREES_PER_LOOK: u32 = 8;
 /// Limbo may grow this far before all of it is looked at.
 pub(super) const LIMBO_ALLOWANCE: usize = 64;
+
+impl Timeline {
+    #[cold]
+    fn is_due(&mut self) -> bool {
+        let now = Instant::now();
+        let due = self.next_event.is_none_or(|next| now >= next);
+        if due {
+            self.next_event = Some(now + EVENT_INTERVAL);
+        }
+        due
+    }
+}
 
 impl Front {
     /// Frees a block once the work given to `stream` so far has finished.
@@ -40,9 +57,14 @@ impl Front {
             let (mut book, label) = self.open_book(stream)?;
             if let Some(size) = heap.free_marked(address, LIVE, book.next_mark(label)) {
                 book.mark(label);
-                book.timeline(label).freed += size;
+                let timeline = book.timeline(label);
+                timeline.freed += size;
+                timeline.heap_frees = timeline.heap_frees.wrapping_add(1);
+                let due = timeline.heap_frees.is_multiple_of(FREES_PER_LOOK)
+                    && heap.moves_chunks()
+                    && timeline.is_due();
                 self.backing.note_freed(size);
-                self.follow_free(book, label, stream);
+                self.follow_free(book, label, stream, due);
                 return Ok(());
             }
         }
@@ -73,39 +95,41 @@ impl Front {
         book.timeline(label)
             .stash
             .push(class, size, Stashed { address, sequence });
-        self.follow_free(book, label, stream);
+        self.follow_free(book, label, stream, false);
         Ok(())
     }
 
     #[inline(always)]
-    fn follow_free(&self, book: Guard<'_, Book>, label: Label, stream: &StreamHandle) {
+    fn follow_free(&self, book: Guard<'_, Book>, label: Label, stream: &StreamHandle, due: bool) {
         let timeline = &book.timelines[usize::from(label) - 1];
-        if book.eager_frees != 0
-            || !timeline.immediate
-            || !timeline.records_anywhere
-            || timeline.stash.is_overfull()
-        {
-            self.record_or_poll(book, label, stream);
+        let records = due || !timeline.immediate || !timeline.records_anywhere;
+        if records || timeline.stash.is_overfull() {
+            self.record_or_poll(book, label, stream, records);
         }
     }
 
-    /// Records an event behind a free if one is needed now, and looks at the stream if much waits on it.
+    /// Records an event behind a free if asked to, and looks at the stream if much waits on it.
     #[cold]
-    fn record_or_poll(&self, mut book: Guard<'_, Book>, label: Label, stream: &StreamHandle) {
-        book.eager_frees = book.eager_frees.saturating_sub(1);
-        let eager = book.eager_frees != 0;
+    fn record_or_poll(
+        &self,
+        mut book: Guard<'_, Book>,
+        label: Label,
+        stream: &StreamHandle,
+        records: bool,
+    ) {
         let timeline = book.timeline(label);
-        let lazy = timeline.immediate
-            && timeline.records_anywhere
-            && !(eager && timeline.unrecorded_frees >= EAGER_INTERVAL);
-        let crowded = timeline.stash.is_overfull()
-            || (!lazy && (timeline.checkpoints.len() + 1).is_multiple_of(CHECKPOINTS));
+        let (overfull, crowded) = (
+            timeline.stash.is_overfull(),
+            (timeline.checkpoints.len() + 1).is_multiple_of(CHECKPOINTS),
+        );
         drop(book);
-        if !lazy {
+        if records {
             self.record_or_warn(label, Some(stream));
         }
-        if crowded {
+        if overfull {
             self.poll(true);
+        } else if crowded && self.may_poll() {
+            self.query(label);
         }
     }
 

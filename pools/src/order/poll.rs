@@ -30,7 +30,7 @@ fn has_completed(event: &EventHandle) -> bool {
 
 impl Front {
     /// Whether there is anything to ask the driver about, and whether it may be asked.
-    fn may_poll(&self) -> bool {
+    pub(super) fn may_poll(&self) -> bool {
         self.backing.detours.any(ORDERED) && !self.backing.detours.any(CAPTURING)
     }
 
@@ -56,7 +56,7 @@ impl Front {
             return Ok(());
         };
         let (sequence, freed) = (timeline.last_free, timeline.freed);
-        timeline.unrecorded_frees = 0;
+
         timeline.pins += 1;
         timeline.recorders += 1;
         drop(book);
@@ -98,7 +98,7 @@ impl Front {
     }
 
     /// Asks a stream's events, the oldest first, how far it has come.
-    fn query(&self, label: Label) {
+    pub(super) fn query(&self, label: Label) {
         loop {
             let oldest = self
                 .book

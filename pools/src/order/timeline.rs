@@ -30,7 +30,9 @@ pub(super) struct Timeline {
     pub last_free: u64,
     pub recorded: u64,
     pub completed: u64,
-    pub unrecorded_frees: u32,
+    pub heap_frees: u32,
+    /// When the next event is recorded although nobody has asked for one.
+    pub next_event: Option<std::time::Instant>,
     /// Whether the last try to record an event failed.
     pub record_failed: bool,
     pub checkpoints: VecDeque<Checkpoint>,
