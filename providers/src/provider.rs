@@ -211,6 +211,12 @@ pub unsafe trait VirtualMemory: Send + Sync {
     /// The smallest chunk. A power of two.
     fn granularity(&self) -> u64;
 
+    /// Whether a chunk may be mapped at a second address, so that work on a stream uses it there after
+    /// earlier work on that stream has used it at the first.
+    fn maps_twice(&self) -> bool {
+        false
+    }
+
     /// Reserves addresses, with no memory behind them.
     fn reserve(&self, size: u64) -> Result<Address>;
 
@@ -235,7 +241,8 @@ pub unsafe trait VirtualMemory: Send + Sync {
     ///
     /// # Safety
     ///
-    /// The range is reserved and unmapped; the chunk is live, of `size` bytes, and not mapped.
+    /// The range is reserved and unmapped; the chunk is live, of `size` bytes, and not mapped, or
+    /// mapped once if [`maps_twice`](Self::maps_twice).
     unsafe fn map(&self, address: Address, size: u64, chunk: Chunk) -> Result<()>;
 
     /// Takes the chunk away from a range. It does not wait for the device.

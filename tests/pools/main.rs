@@ -5,6 +5,7 @@
     reason = "tests free the blocks that they allocated"
 )]
 
+mod aliasing;
 mod callbacks;
 mod conformance;
 mod crowds;

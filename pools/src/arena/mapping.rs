@@ -8,7 +8,7 @@ use usmpool_providers::{FreePolicy, Result};
 use super::reservation::{Claim, Reservation};
 use super::store::{Contents, Request, Store};
 use crate::Range;
-use crate::heap::{Id, Mark};
+use crate::heap::{CLEAN, Id, Mark};
 use crate::lock::{Patience, Thread};
 use crate::pool::round_up;
 
@@ -62,14 +62,20 @@ impl Contents {
             .filter(|&(id, ..)| heap.extent(id).area == range.area)
             .map(|(id, start, length)| (Some(id), start, length));
         let top = heap.top(range.area, usable);
+        let ghosts = chunks
+            .ghosts
+            .iter()
+            .map(|ghost| range.address(ghost.slot + 1).get());
+        let tops = [top, ghosts.fold(top, u64::max)];
         let at_top = aligns
             .iter()
             .flatten()
-            .map(|&align| (None, round_up(top, align), u64::MAX));
+            .flat_map(|&align| tops.map(|top| (None, round_up(top, align), u64::MAX)));
         let missing = |start: u64| chunks.missing(start - base, size);
         let within = inside
             .chain(at_top)
-            .filter(|&(_, start, _)| (start - base).saturating_add(size) <= chunks.reserved);
+            .filter(|&(_, start, _)| (start - base).saturating_add(size) <= chunks.reserved)
+            .filter(|&(_, start, _)| !chunks.touches_ghost(start - base, size));
         let (id, start, _) = within.min_by_key(|&(_, start, length)| {
             (request.exact.then(|| missing(start)), length, start)
         })?;
@@ -77,7 +83,7 @@ impl Contents {
         if short > 0 {
             let own = chunks.touched(start - base, size);
             let idle = heap
-                .idle_slots(range.area)
+                .idle_slots(range.area, CLEAN)
                 .into_iter()
                 .filter(|slot| !own.contains(slot));
             idle.into_iter().nth(short as usize - 1)?;
@@ -120,6 +126,10 @@ impl Store {
     }
 
     fn map_block(&self, range: Reservation, request: &Request) -> Result<Option<Range>> {
+        if !self.backing.is_frozen() {
+            // A ghost that stays has been counted, and is only in the way.
+            let _ = self.unmap_ghosts(false);
+        }
         let affordable = self.backing.provider().room().min(self.backing.room()) / range.chunk;
         let (mut contents, size) = (self.contents.lock(), self.shared_size(request));
         let Some((id, start)) = contents.place(range, request, size, affordable) else {
@@ -133,10 +143,43 @@ impl Store {
         };
         let (id, block) = contents.carve(id, start, &self.fit(request), request.state, keep_own);
         drop(contents);
-        let backed = self.back(range, block, request, affordable);
+        let backed = self
+            .alias_what_helps(range, block, request, &mut pending)
+            .and_then(|()| self.back(range, block, request, affordable));
         backed
             .map(|()| Some(block))
             .inspect_err(|_| self.contents.lock().heap.free(id, pending, true))
+    }
+
+    /// Takes the stream's pending chunks for the moves that idle ones can't make.
+    fn alias_what_helps(
+        &self,
+        range: Reservation,
+        block: Range,
+        request: &Request,
+        pending: &mut Mark,
+    ) -> Result<()> {
+        if !self.may_alias(request) {
+            return Ok(());
+        }
+        let mut contents = self.contents.lock();
+        let missing = contents.chunks().map_or(0, |(_, chunks)| {
+            chunks.missing(block.address.get() - range.base.get(), block.size)
+        });
+        let wanted = contents
+            .policy
+            .chunks_to_move(&contents.heap, missing, range.chunk) as usize;
+        let short = if wanted == 0 {
+            0
+        } else {
+            wanted.saturating_sub(contents.heap.idle_slots(range.area, CLEAN).len())
+        };
+        drop(contents);
+        if short == 0 {
+            Ok(())
+        } else {
+            self.alias(range, block, request, short, pending)
+        }
     }
 
     /// Backs every chunk under a new block.
@@ -174,7 +217,7 @@ impl Store {
         let mut idle = if wanted == 0 || self.backing.is_frozen() {
             Vec::new()
         } else {
-            contents.heap.idle_slots(range.area)
+            contents.heap.idle_slots(range.area, CLEAN)
         };
         if let Some((_, chunks)) = contents.chunks() {
             idle.retain(|&slot| may_wait || !chunks.slots[slot].unvouched);

@@ -3,6 +3,7 @@
 //! Slabs have a heap of their own, so that a few small blocks never pin a large idle region. Large blocks
 //! share one heap, which wastes least, until threads crowd it; then each lane turns to a side heap.
 
+mod aliasing;
 mod fit;
 mod mapping;
 mod params;

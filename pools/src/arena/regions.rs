@@ -7,7 +7,7 @@ use usmpool_providers::{FreePolicy, Result};
 use super::fit::Fit;
 use super::store::{Contents, Request, Store};
 use crate::backing::{RegionSpan, Vouched};
-use crate::heap::{Area, Id, Mark};
+use crate::heap::{Area, CLEAN, Id, Mark};
 use crate::map::LENT;
 use crate::pool::round_up;
 use crate::{Range, Sweep};
@@ -233,7 +233,7 @@ impl Store {
             .sum();
         let chunks = contents
             .reservation
-            .map_or(0, |area| contents.heap.idle_slots(area).len() as u64);
+            .map_or(0, |area| contents.heap.idle_slots(area, CLEAN).len() as u64);
         plain + chunks * contents.chunks().map_or(0, |(range, _)| range.chunk)
     }
 }

@@ -6,7 +6,7 @@ use usmpool_providers::{Address, Chunk, Result};
 
 use super::store::{Contents, Store};
 use crate::Range;
-use crate::heap::{Chunks, GRANULE, Slot};
+use crate::heap::{CLEAN, Chunks, GRANULE, Slot};
 use crate::map::REGIONS;
 use crate::pool::round_up;
 
@@ -190,10 +190,11 @@ impl Store {
 
     /// Returns the idle chunks that `choose` picks, given their size, from the top down.
     pub(super) fn unmap_idle(&self, mut choose: impl FnMut(u64, &mut Slot) -> bool) -> Result<()> {
+        let ghosts_gone = self.unmap_ghosts(false);
         let mut contents = self.contents.visit();
         let mut idle = contents
             .reservation
-            .map_or_else(Vec::new, |area| contents.heap.idle_slots(area));
+            .map_or_else(Vec::new, |area| contents.heap.idle_slots(area, CLEAN));
         let Some((range, chunks)) = contents.chunks() else {
             return Ok(());
         };
@@ -201,7 +202,7 @@ impl Store {
         idle.retain(|&slot| choose(range.chunk, &mut chunks.slots[slot]));
         let claims = contents.claim(idle);
         drop(contents);
-        self.release_chunks(range, claims)
+        self.release_chunks(range, claims).and(ghosts_gone)
     }
 
     fn release_chunks(&self, range: Reservation, mut claims: Vec<Claim>) -> Result<()> {
@@ -224,6 +225,7 @@ impl Store {
     }
 
     fn end_reservation(&mut self, range: Reservation, size: u64) -> Result<()> {
+        self.unmap_ghosts(true)?;
         let contents = self.contents.get_mut();
         let (backed, leaked) = (
             contents.backed_slots(),

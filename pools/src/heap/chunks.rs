@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use usmpool_providers::Chunk;
 
-use super::{Extent, GRANULE, Heap, Id, Mark, NONE};
+use super::{Extent, GRANULE, Heap, Id, Label, Mark, NONE};
 use crate::Idleness;
 use crate::map::FREE;
 
@@ -18,7 +18,15 @@ pub(crate) struct Slot {
     pub idleness: Idleness,
     /// The sequence number of the last stream-ordered free here. An extent's own is that of its newest
     /// part, which would keep its older chunks pending for longer than they are.
-    sequence: u64,
+    pub sequence: u64,
+}
+
+/// The old mapping of a chunk that has moved while its stream was still using it.
+#[derive(Clone, Copy)]
+pub(crate) struct Ghost {
+    pub slot: usize,
+    pub chunk: Chunk,
+    pub mark: Mark,
 }
 
 impl Slot {
@@ -35,6 +43,7 @@ pub(crate) struct Chunks {
     /// The length of the reservation. The area grows within it.
     pub reserved: u64,
     pub slots: Vec<Slot>,
+    pub ghosts: Vec<Ghost>,
     words: Vec<Word>,
 }
 
@@ -91,6 +100,7 @@ impl Chunks {
             bits: chunk_size.ilog2(),
             reserved,
             slots: Vec::new(),
+            ghosts: Vec::new(),
             words: Vec::new(),
         }
     }
@@ -123,6 +133,13 @@ impl Chunks {
         masks(self.touched(offset, size))
             .map(|mask| u64::from(self.gaps(mask).count_ones()))
             .sum()
+    }
+
+    pub fn touches_ghost(&self, offset: u64, size: u64) -> bool {
+        let touched = self.touched(offset, size);
+        self.ghosts
+            .iter()
+            .any(|ghost| touched.contains(&ghost.slot))
     }
 
     /// The longest run of the bytes that is backed.
@@ -267,8 +284,8 @@ impl Heap {
         Some(last)
     }
 
-    /// The backed slots of an area that no block and no pending work touches.
-    pub fn idle_slots(&self, number: u32) -> Vec<usize> {
+    /// The backed slots of an area that no block and no pending work touches, but for that of `own`.
+    pub fn idle_slots(&self, number: u32, own: Label) -> Vec<usize> {
         let area = &self.areas[number as usize];
         let Some(chunks) = &area.chunks else {
             return Vec::new();
@@ -288,17 +305,21 @@ impl Heap {
             let offset = extent.start - area.base;
             for slot in chunks.touched(offset, extent.size) {
                 let sequence = chunks.slots[slot].sequence.min(extent.sequence);
-                if self.is_complete(Mark {
-                    sequence,
-                    ..extent.mark()
-                }) {
+                if extent.label == own
+                    || self.is_complete(Mark {
+                        sequence,
+                        ..extent.mark()
+                    })
+                {
                     idle_bytes[slot] += chunks.overlap(slot, offset, extent.size);
                 }
             }
         }
+        let mapped_once = |chunk| chunks.ghosts.iter().all(|ghost| ghost.chunk != chunk);
         (0..chunks.slots.len())
             .filter(|&slot| {
-                idle_bytes[slot] == chunks.chunk_size() && chunks.slots[slot].chunk.is_some()
+                idle_bytes[slot] == chunks.chunk_size()
+                    && chunks.slots[slot].chunk.is_some_and(mapped_once)
             })
             .collect()
     }

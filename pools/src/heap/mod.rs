@@ -15,7 +15,7 @@ use crate::Idleness;
 use crate::map::{FREE, LIVE};
 use crate::pool::{ensure, round_up};
 use bins::Bins;
-pub(crate) use chunks::{Chunks, Slot};
+pub(crate) use chunks::{Chunks, Ghost, Slot};
 pub(crate) use marks::{CLEAN, Label, Mark};
 
 /// No block is shorter, unless it is alone in its area. So at most one starts in each granule.

@@ -118,6 +118,11 @@ unsafe impl VirtualMemory for CudaVirtualMemory {
         self.granularity
     }
 
+    // CUDA's "virtual aliasing": two addresses of one chunk are coherent from one operation to the next.
+    fn maps_twice(&self) -> bool {
+        true
+    }
+
     fn reserve(&self, size: u64) -> Result<Address> {
         let (mut start, align) = (0, self.granularity as usize);
         // SAFETY: `start` is writable.

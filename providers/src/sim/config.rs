@@ -31,6 +31,8 @@ pub struct SimConfig {
     pub concurrent_access: bool,
     /// Whether device memory can be reserved and mapped, in multiples of 2 MiB. Pools then do so.
     pub virtual_memory: bool,
+    /// Whether a chunk of virtual memory may be mapped at two addresses, as on CUDA.
+    pub maps_twice: bool,
 }
 
 impl SimConfig {
@@ -51,6 +53,7 @@ impl SimConfig {
             free_synchronizes: false,
             concurrent_access: false,
             virtual_memory: false,
+            maps_twice: false,
         }
     }
 }

@@ -36,7 +36,8 @@ pub(super) struct Backed {
 #[derive(PartialEq, Eq)]
 pub(super) struct ChunkState {
     pub size: u64,
-    pub mapped: bool,
+    /// At how many addresses.
+    pub mapped: u32,
 }
 
 /// An allocation that was freed, and goes once `users` have finished.
@@ -222,6 +223,36 @@ impl Machine {
             }
         }
         true
+    }
+
+    /// The spans, and the same memory at its other addresses.
+    pub fn with_aliases(&self, spans: &[Span]) -> Vec<Span> {
+        let twice = |(&start, backed): (&u64, &Backed)| match backed.source {
+            Source::Chunk(chunk) if self.chunks.get(&chunk)?.mapped > 1 => {
+                Some((chunk, start..start + backed.size))
+            }
+            _ => None,
+        };
+        let mappings = Vec::from_iter(
+            self.backed
+                .iter()
+                .take_while(|_| self.config.maps_twice)
+                .filter_map(twice),
+        );
+        let mut all = spans.to_vec();
+        for (span, (chunk, here)) in spans
+            .iter()
+            .flat_map(|span| mappings.iter().map(move |it| (span, it)))
+        {
+            let (start, end) = (span.start.max(here.start), span.end.min(here.end));
+            let others = mappings
+                .iter()
+                .filter(|(other, _)| other == chunk && start < end);
+            all.extend(others.map(|(_, there)| {
+                there.start + (start - here.start)..there.start + (end - here.start)
+            }));
+        }
+        all
     }
 
     pub fn is_any_backed(&self, span: &Span) -> bool {

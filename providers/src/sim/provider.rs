@@ -169,6 +169,10 @@ unsafe impl VirtualMemory for SimProvider {
         GRANULARITY
     }
 
+    fn maps_twice(&self) -> bool {
+        self.device.machine().config.maps_twice
+    }
+
     fn reserve(&self, size: u64) -> Result<Address> {
         let mut machine = self.device.machine();
         machine.enter(SimCall::Reserve)?;
@@ -201,7 +205,7 @@ unsafe impl VirtualMemory for SimProvider {
         machine.enter(SimCall::Create)?;
         check_granular(size)?;
         machine.take_memory(size, false)?;
-        let (number, mapped) = (machine.work.number(), false);
+        let (number, mapped) = (machine.work.number(), 0);
         machine.chunks.insert(number, ChunkState { size, mapped });
         Ok(Chunk(number))
     }
@@ -209,7 +213,7 @@ unsafe impl VirtualMemory for SimProvider {
     unsafe fn destroy(&self, chunk: Chunk, size: u64) -> Result<()> {
         let mut machine = self.device.machine();
         machine.enter(SimCall::Destroy)?;
-        let mapped = false;
+        let mapped = 0;
         if machine.chunks.get(&chunk.0) != Some(&ChunkState { size, mapped }) {
             let what = format_args!("destruction of {chunk:?}, which is mapped or unknown");
             return Err(machine.refuse(ErrorKind::InvalidArgument, what));
@@ -224,16 +228,20 @@ unsafe impl VirtualMemory for SimProvider {
         machine.enter(SimCall::Map)?;
         let range = span(address, size);
         let around = machine.reservations.range(..=range.start).next_back();
-        let state = |mapped| ChunkState { size, mapped };
+        let most = u32::from(machine.config.maps_twice);
+        let fits = |state: &ChunkState| state.size == size && state.mapped <= most;
         if !address.is_aligned(GRANULARITY)
             || around.is_none_or(|(_, &end)| end < range.end)
             || machine.is_any_backed(&range)
-            || machine.chunks.get(&chunk.0) != Some(&state(false))
+            || !machine.chunks.get(&chunk.0).is_some_and(fits)
         {
             let what = format_args!("bad mapping of {chunk:?}, {size} bytes, at {address}");
             return Err(machine.refuse(ErrorKind::InvalidArgument, what));
         }
-        machine.chunks.insert(chunk.0, state(true));
+        machine
+            .chunks
+            .entry(chunk.0)
+            .and_modify(|state| state.mapped += 1);
         let source = Source::Chunk(chunk.0);
         machine.backed.insert(range.start, Backed { size, source });
         Ok(())
@@ -252,8 +260,10 @@ unsafe impl VirtualMemory for SimProvider {
             machine.note_misuse(format_args!("{address} was unmapped under unfinished work"));
         }
         machine.backed.remove(&address.get());
-        let mapped = false;
-        machine.chunks.insert(chunk, ChunkState { size, mapped });
+        machine
+            .chunks
+            .entry(chunk)
+            .and_modify(|state| state.mapped -= 1);
         Ok(())
     }
 

@@ -52,7 +52,8 @@ impl SimStream {
             let what = format_args!("a kernel writes {span:x?}, which is not backed");
             return Err(machine.refuse(ErrorKind::InvalidPointer, what));
         }
-        if let Some(span) = machine.work.race(&writes, &order.barrier) {
+        let reached = machine.with_aliases(&writes);
+        if let Some(span) = machine.work.race(&reached, &order.barrier) {
             let what = format_args!("a kernel races with unfinished work for {span:x?}");
             return Err(machine.refuse(ErrorKind::Driver, what));
         }

@@ -145,6 +145,37 @@ fn idle_chunks_move_to_fit_a_block_larger_than_any_hole() {
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
+fn a_stream_takes_its_own_busy_chunks_along_with_no_wait() {
+    const SIZE: u64 = 128 * MIB;
+    let gpu = Cuda::open();
+    let (pool, queue) = (arena(&gpu.provider(), true), gpu.queue());
+    let stream = queue.stream();
+    let blocks = [(); 16].map(|()| pool.allocate_on(SIZE, 0, &stream).unwrap());
+    let gate = queue.gate();
+    for (seed, &address) in (0..).zip(&blocks) {
+        queue.fill(address, SIZE, seed);
+    }
+    for (seed, &address) in (0..).zip(&blocks).step_by(2) {
+        queue.check(address, SIZE, seed);
+        // SAFETY: the block is live, and only this queue uses it.
+        unsafe { pool.free_on(address, &stream) }.unwrap();
+    }
+    let large = pool.allocate_on(8 * SIZE, 0, &stream).unwrap();
+    queue.fill(large, 8 * SIZE, 99);
+    assert!(pool.stats().held_peak <= 16 * SIZE + 32 * MIB);
+    gate.holds_up(&*queue);
+    assert!(queue.holds(large, 8 * SIZE, 99));
+    for (seed, &address) in (0..).zip(&blocks).skip(1).step_by(2) {
+        assert!(queue.holds(address, SIZE, seed));
+        free(&pool, address);
+    }
+    free(&pool, large);
+    pool.trim(0).unwrap();
+    assert_eq!((pool.stats().held, pool.stats().fallbacks), (0, 0));
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
 fn a_captured_graph_keeps_its_blocks_until_it_is_released() {
     const SIZES: [u64; 3] = [KIB, MIB, 64 * MIB];
     let gpu = Cuda::open();

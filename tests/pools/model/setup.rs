@@ -33,6 +33,7 @@ pub fn simulated(pool: u8, quirks: u8) -> Model {
     let has = |bit: u8| quirks >> bit & 1 == 1;
     let device = SimDevice::new(SimConfig {
         virtual_memory: has(0),
+        maps_twice: has(0) && has(7),
         reuses_at_once: has(1),
         ignores_alignment: has(2),
         page_size: if has(3) { 512 } else { 64 << 10 },

@@ -1,0 +1,84 @@
+//! A stream that moves its own pending chunks, on a simulated device that maps a chunk twice.
+
+use usmpool::sim::{SimConfig, SimDevice};
+use usmpool::{Address, MemoryKind, PoolHandle, StreamHandle};
+
+use crate::support::MIB;
+
+const SIZE: u64 = 128 * MIB;
+
+fn device() -> SimDevice {
+    SimDevice::new(SimConfig {
+        virtual_memory: true,
+        maps_twice: true,
+        ..SimConfig::default()
+    })
+}
+
+/// Sixteen blocks in use by `launch`, with every other one freed on the stream.
+fn make_holes(pool: &PoolHandle, stream: &StreamHandle, launch: impl Fn(Address, u64)) {
+    let blocks = [(); 16].map(|()| pool.allocate_on(SIZE, 0, stream).unwrap());
+    blocks.iter().for_each(|&block| launch(block, SIZE));
+    for &block in blocks.iter().step_by(2) {
+        // SAFETY: the block is live, and only this stream uses it.
+        unsafe { pool.free_on(block, stream) }.unwrap();
+    }
+}
+
+#[test]
+fn the_pool_does_not_grow_and_nobody_else_meets_the_busy_memory() {
+    let device = device();
+    let pool = PoolHandle::arena(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+    let (queue, other) = (device.stream(), device.stream());
+    let stream: StreamHandle = queue.clone();
+    let launch = |block, size| queue.launch(&[(block, size)]).unwrap();
+    make_holes(&pool, &stream, launch);
+
+    let large = pool.allocate_on(8 * SIZE, 0, &stream).unwrap();
+    launch(large, 8 * SIZE);
+    assert_eq!(pool.stats().held, 16 * SIZE);
+    // The holes are still mapped for the earlier work, so the next block goes elsewhere.
+    launch(pool.allocate_on(SIZE, 0, &stream).unwrap(), SIZE);
+    // SAFETY: the block is live, and only this stream uses it.
+    unsafe { pool.free_on(large, &stream) }.unwrap();
+    assert_eq!(pool.trim(0).unwrap(), 0);
+    let plain = pool.allocate_raw(SIZE, 0).unwrap();
+    other.launch(&[(plain, SIZE)]).unwrap();
+    assert_eq!(device.counters().host_waits, 0);
+
+    queue.finish();
+    assert_eq!(pool.trim(0).unwrap(), 8 * SIZE);
+    pool.check().unwrap();
+    other.finish();
+    drop(pool);
+    assert_eq!(device.misuse(), [""; 0]);
+    assert_eq!((device.counters().used, device.counters().reserved), (0, 0));
+}
+
+#[test]
+fn a_mapping_that_fails_halfway_leaves_the_memory_pending() {
+    for nth in 1..=40 {
+        let device = device();
+        let pool = PoolHandle::arena(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+        let (queue, other) = (device.stream(), device.stream());
+        let stream: StreamHandle = queue.clone();
+        make_holes(&pool, &stream, |block, size| {
+            queue.launch(&[(block, size)]).unwrap()
+        });
+        device.fail_nth_call(nth, usmpool::ErrorKind::Driver);
+        if let Ok(large) = pool.allocate_on(8 * SIZE, 0, &stream) {
+            queue.launch(&[(large, 8 * SIZE)]).unwrap();
+        }
+        device.clear_failures();
+        for _ in 0..12 {
+            other
+                .launch(&[(pool.allocate_raw(SIZE, 0).unwrap(), SIZE)])
+                .unwrap();
+        }
+        pool.check().unwrap();
+        other.finish();
+        drop(pool);
+        assert_eq!(device.misuse(), [""; 0]);
+        assert_eq!((device.counters().used, device.counters().reserved), (0, 0));
+    }
+}
