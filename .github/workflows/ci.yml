@@ -17,5 +17,5 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
-      - run: rustup component add clippy rustfmt
+      - run: rustup component add clippy rust-src rustfmt
       - run: .ci/run
