@@ -10,7 +10,7 @@ use crate::decay::Schedule;
 use crate::detours::{self, Detours};
 use crate::ipc::Exports;
 use crate::lanes::Lanes;
-use crate::lock::{Lock, STORE};
+use crate::lock::{Lock, STORE, Thread};
 use crate::map::{REGIONS, Region, Span};
 use crate::owner::Identity;
 use crate::{Clock, Range};
@@ -188,6 +188,7 @@ impl Backing {
 
     #[cold]
     pub(crate) fn tick(&self) {
+        Thread::take_seat();
         if self.schedule.is_due() {
             self.detours.set(detours::SWEEP, true);
         }

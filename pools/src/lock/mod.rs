@@ -26,7 +26,7 @@ use crossbeam_utils::Backoff;
 use usmpool_providers::os;
 
 use crate::fork::Pause;
-use seat::Seat;
+use seat::{NO_SEAT, Seat};
 pub(crate) use seat::{Thread, pause_seats};
 
 /// Locks are taken in rising rank, and never two of one rank. None is held in a call to a provider.
@@ -176,8 +176,10 @@ impl<T, const RANK: usize> Lock<T, RANK> {
         let mut leave = FREE;
         if streak.turns >= streak.needed {
             streak.turns = 0;
-            let seat = os::has_process_barrier().then(Thread::seat).flatten();
-            leave = seat.map_or(FREE, Seat::word);
+            let seat = Thread::current().seat;
+            if seat != NO_SEAT && os::has_process_barrier() {
+                leave = seat;
+            }
         }
         Some(self.guard(&self.word, leave))
     }
@@ -267,7 +269,10 @@ mod tests {
         const TURNS: u64 = if cfg!(miri) { 200 } else { 2_000_000 };
         let lock = Lock::<u64, LANE>::new(0);
         let visits = std::thread::scope(|scope| {
-            let owner = scope.spawn(|| (0..TURNS).for_each(|_| *lock.lock() += 1));
+            let owner = scope.spawn(|| {
+                Thread::take_seat();
+                (0..TURNS).for_each(|_| *lock.lock() += 1);
+            });
             let mut visits = 0;
             while !owner.is_finished() {
                 *lock.visit() += 1;
@@ -286,6 +291,7 @@ mod tests {
             || std::thread::scope(|s| s.spawn(|| lock.try_use().is_some()).join().unwrap());
         std::thread::scope(|scope| {
             let owner = scope.spawn(|| {
+                Thread::take_seat();
                 (0..=FIRST_STREAK).for_each(|_| drop(lock.lock()));
                 assert_eq!(usable_elsewhere(), !os::has_process_barrier());
             });

@@ -1,4 +1,4 @@
-//! What a thread keeps: its lane, and a seat once it has earned a lock's bias.
+//! What a thread keeps: its lane, and a seat once it is busy enough to earn a lock's bias.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
@@ -77,9 +77,13 @@ impl Thread {
         THREAD.with(|thread| std::ptr::from_ref(thread).addr())
     }
 
-    /// This thread's seat, unless the thread is ending.
-    pub(super) fn seat() -> Option<&'static Seat> {
-        LEASE.try_with(|lease| lease.0).ok()
+    /// Lets this thread earn biases from now on, unless it is ending. No lock may be held: registering the
+    /// seat's destructor takes the dynamic loader's lock, under which a library's constructor may allocate.
+    #[inline]
+    pub fn take_seat() {
+        if THREAD.get().seat == NO_SEAT {
+            let _ = LEASE.try_with(|_| ());
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use super::mail::{MAIL_BYTES, announce};
 use super::quick::{Quick, block_starting, change_own};
 use crate::classes::{Classes, padded};
 use crate::lanes::{Lane, lane_count};
-use crate::lock::Guard;
+use crate::lock::{Guard, Thread};
 use crate::map::{FREE, LIVE, SLABS};
 use crate::pool::not_a_block;
 use crate::{Backing, BucketStats, Range, Sweep};
@@ -204,7 +204,12 @@ impl<S: SlabSource> Engine<S> {
                     },
                     &self.backing,
                 );
+                let sent = cache.outbox.blocks.is_empty();
                 drop(cache);
+                if sent {
+                    // A thread that only frees never looks at the clock, where the others get theirs.
+                    Thread::take_seat();
+                }
                 for lane in overflowing
                     .into_iter()
                     .filter_map(|home| self.backing.lanes.named(home))

@@ -26,6 +26,7 @@ fn drain(lane: &Lane) -> u32 {
 
 /// A lane with two blocks, whose bias the calling thread has.
 fn biased_lane() -> Arc<Lane> {
+    Thread::take_seat();
     let lane = Arc::new(Lane::new(UnsafeCell::new(0)));
     free_into(&lane);
     free_into(&lane);
