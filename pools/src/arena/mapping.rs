@@ -103,7 +103,7 @@ impl Store {
             return Ok(None);
         };
         let reservation = self
-            .reservation()
+            .reservation(request.ordered)
             .inspect_err(|_| self.maps.store(false, Relaxed));
         match reservation.and_then(|range| self.map_block(range, request)) {
             Err(error) if error.is_out_of_memory() && self.moves_chunks() => {

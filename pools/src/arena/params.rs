@@ -15,7 +15,7 @@ pub struct ArenaParams {
     pub virtual_memory: Option<bool>,
     /// Whether blocks must be fit to share with other processes, which rules out virtual memory.
     pub exportable: bool,
-    /// The size of a chunk of virtual memory, a power of two. By default 32 MiB, or less under a small limit.
+    /// The size of a chunk of virtual memory, a power of two. By default 32 MiB, 16 MiB with streams, or less under a small limit.
     pub chunk_size: Option<u64>,
     /// The least that the pool asks of the provider. By default from 2 to 64 MiB, as the pool grows.
     pub region_size: Option<u64>,
@@ -62,7 +62,7 @@ pub(crate) static PARAMS: LazyLock<Table<ArenaParams>> = LazyLock::new(|| {
     Table::<ArenaParams>::new()
         .param("params.virtual_memory", Optional(Bool), "Whether large blocks lie in one reserved range, backed chunk by chunk. By default on CUDA.", |p| p.virtual_memory, |p, v| p.virtual_memory = v)
         .param("params.exportable", Bool, "Whether blocks must be fit for IPC, which rules out virtual memory.", |p| p.exportable, |p, v| p.exportable = v)
-        .param("params.chunk_size", Optional(Size), "Size of a chunk of virtual memory. By default 32 MiB, or less under a small limit.", |p| p.chunk_size, |p, v| p.chunk_size = v)
+        .param("params.chunk_size", Optional(Size), "Size of a chunk of virtual memory. By default 32 MiB, 16 MiB with streams, or less under a small limit.", |p| p.chunk_size, |p, v| p.chunk_size = v)
         .param("params.region_size", Optional(Size), "The least that the pool asks of the provider. By default from 2 to 64 MiB, as it grows.", |p| p.region_size, |p, v| p.region_size = v)
         .param("params.min_block", Optional(Size), "Smallest block and default alignment. By default the provider's smallest independent block.", |p| p.min_block, |p, v| p.min_block = v)
         .param("params.whole_allocations", Optional(Bool), "Whether each block has a driver allocation to itself. By default, where the driver migrates allocations whole.", |p| p.whole_allocations, |p, v| p.whole_allocations = v)

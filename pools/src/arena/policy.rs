@@ -12,7 +12,7 @@ const MIB: u64 = 1 << 20;
 const TOKENS: u64 = 256;
 const TOKENS_PER_PERCENT: u64 = 10;
 
-/// The number of chunk moves beyond which the heap soon stops moving.
+/// The number of chunk moves beyond which the heap soon stops moving. Smaller chunks get twice as many.
 const STEEP_MOVES: u64 = 256;
 
 pub(super) struct Policy {
@@ -101,7 +101,12 @@ impl Policy {
     /// How many of the `missing` chunks of a new block to move from idle places, and not take new.
     /// They move before the heap outgrows the live peak by a slack, in thousandths, that rises with each move.
     pub fn chunks_to_move(&self, heap: &Heap, missing: u64, chunk: u64) -> u64 {
-        let slack = 10 + self.moves / 16 + self.moves.saturating_pow(3) / (STEEP_MOVES.pow(3) / 10);
+        let moves = if chunk < 32 * MIB {
+            self.moves / 2
+        } else {
+            self.moves
+        };
+        let slack = 10 + moves / 16 + moves.saturating_pow(3) / (STEEP_MOVES.pow(3) / 10);
         let allowed = heap
             .used_peak
             .saturating_add((heap.used_peak / 1000).saturating_mul(slack));

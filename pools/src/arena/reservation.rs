@@ -17,6 +17,8 @@ const LARGEST_RESERVATION: u64 = 4 << 40;
 /// move, so under a limit they are small enough for it to hold `FEWEST_CHUNKS`.
 const LARGEST_CHUNK: u64 = 32 << 20;
 const FEWEST_CHUNKS: u64 = 512;
+/// A stream that runs ahead of the device leaves more holes, each with two such ends.
+const LARGEST_ORDERED_CHUNK: u64 = 16 << 20;
 
 /// A slot that this thread has claimed, and what backs it.
 pub(super) struct Claim {
@@ -80,13 +82,18 @@ impl Contents {
 }
 
 impl Store {
-    fn chunk_size(&self) -> u64 {
+    fn chunk_size(&self, ordered: bool) -> u64 {
+        let largest = if ordered {
+            LARGEST_ORDERED_CHUNK
+        } else {
+            LARGEST_CHUNK
+        };
         let provider = self.backing.provider();
         let reach = [self.backing.limit(), provider.limit()]
             .into_iter()
             .flatten()
             .fold(provider.info().total_memory, u64::min);
-        let fitting = 1 << (reach / FEWEST_CHUNKS).clamp(1, LARGEST_CHUNK).ilog2();
+        let fitting = 1 << (reach / FEWEST_CHUNKS).clamp(1, largest).ilog2();
         self.params
             .chunk_size
             .unwrap_or(fitting)
@@ -95,11 +102,11 @@ impl Store {
     }
 
     /// The reserved range, made at first need by the thread whose turn it is to map.
-    pub(super) fn reservation(&self) -> Result<Reservation> {
+    pub(super) fn reservation(&self, ordered: bool) -> Result<Reservation> {
         if let Some((range, _)) = self.contents.lock().chunks() {
             return Ok(range);
         }
-        let (provider, chunk) = (self.backing.provider(), self.chunk_size());
+        let (provider, chunk) = (self.backing.provider(), self.chunk_size(ordered));
         let size = round_up(
             provider
                 .info()
