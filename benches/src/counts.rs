@@ -49,7 +49,8 @@ pub fn in_child(id: &str, side: Side, measure: Measure, options: &Options) -> Re
         .with_context(|| format!("cannot run {:?}", command.get_program()))?;
     ensure!(
         output.status.success(),
-        "{id} failed: {}",
+        "{id} failed with {}: {}",
+        output.status,
         String::from_utf8_lossy(&output.stderr)
     );
     let figure: f64 = String::from_utf8(output.stdout)?.trim().parse()?;

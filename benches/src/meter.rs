@@ -69,18 +69,20 @@ fn resident_bytes() -> i64 {
 }
 
 /// Runs the sides in turn, starting each round with another, and returns each one's median.
-pub fn median_times(row: &[Case], options: &Options) -> Vec<f64> {
+pub fn median_times(
+    row: &[Case],
+    options: &Options,
+    time: impl Fn(&Case) -> anyhow::Result<f64>,
+) -> anyhow::Result<Vec<f64>> {
     let mut samples = vec![Vec::new(); row.len()];
     for round in 0..options.repetitions() {
         for index in (0..row.len()).map(|turn| (round + turn) % row.len()) {
-            let meter = Meter::new(options.measure);
-            (row[index].run)(&meter);
-            samples[index].push(meter.per_call());
+            samples[index].push(time(&row[index])?);
         }
     }
     let median = |mut times: Vec<f64>| {
         times.sort_by(f64::total_cmp);
         times[times.len() / 2]
     };
-    samples.into_iter().map(median).collect()
+    Ok(samples.into_iter().map(median).collect())
 }

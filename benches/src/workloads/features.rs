@@ -43,7 +43,7 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
         "other ways to allocate and free",
         Summary::Mean,
     );
-    let cores = super::cores();
+
     for (pool_name, kind) in Cases::<L>::BOTH {
         for align in [256, 4096] {
             cases.on_pool(
@@ -59,16 +59,7 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
             );
         }
         for (name, shape) in [("medium", MEDIUM), ("large", LARGE)] {
-            for (suffix, threads) in [("", 1), ("-all-cores", cores)] {
-                cases.on_pool(
-                    format!("{pool_name}-{name}{suffix}"),
-                    kind,
-                    shape,
-                    move |pool, shape, meter| {
-                        churn(pool, shape, threads, meter);
-                    },
-                );
-            }
+            cases.on_pool(format!("{pool_name}-{name}"), kind, shape, churn_alone);
         }
         // What Unified Runtime does around each free.
         cases.on_pool(
@@ -99,6 +90,28 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
     }
     cases.on_pool("proxy", Kind::Proxy, medium(20_000), churn_alone);
     cases.on_pool("arena-million-extents", Kind::Arena, EXTENTS, churn_alone);
+}
+
+pub fn all_cores<L: Library>(cases: &mut Cases<L>) {
+    let group = Group::new(
+        "all-cores",
+        "medium and large blocks, on a thread for each core",
+        Summary::Mean,
+    );
+    cases.group = Group {
+        may_crash_peer: true,
+        ..group
+    };
+    for (pool_name, kind) in Cases::<L>::BOTH {
+        for (name, shape) in [("medium", MEDIUM), ("large", LARGE)] {
+            cases.on_pool(
+                format!("{pool_name}-{name}"),
+                kind,
+                shape,
+                |pool, shape, meter| churn(pool, shape, super::cores(), meter),
+            );
+        }
+    }
 }
 
 fn churn_alone(pool: &impl Pool, shape: Shape, meter: &Meter) {

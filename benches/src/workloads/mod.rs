@@ -117,6 +117,7 @@ impl<L: Library> Cases<L> {
         small::populations(self);
         small::threads(self);
         features::allocation(self);
+        features::all_cores(self);
         features::queries(self);
         features::lifetimes(self);
     }
