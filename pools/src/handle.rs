@@ -126,7 +126,11 @@ impl PoolHandle {
         if stays || resizes() || (shrinks && front.pool.block_size(size, align) >= old_size) {
             return Ok(address);
         }
-        let moved = self.allocate_raw(size, align)?;
+        // A small block that grows is likely to grow again.
+        let roomy = size
+            .checked_next_power_of_two()
+            .filter(|&roomy| size > old_size && front.quick.class_for(roomy, align).is_some());
+        let moved = self.allocate_raw(roomy.unwrap_or(size), align)?;
         // SAFETY: both blocks are live, distinct and long enough, and the host can touch them. Then the
         // caller gives up the old one; if that fails, nobody has seen the new one.
         unsafe {
