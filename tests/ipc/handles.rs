@@ -125,9 +125,9 @@ fn opened_memory_is_found_and_closed_by_any_address_in_it() {
             ..Default::default()
         },
     );
-    let address = importer
-        .open_raw(&ipc::export(block.address().offset(100)).unwrap())
-        .unwrap();
+    let handle = ipc::export(block.address().offset(100)).unwrap();
+    assert_eq!(importer.open(&handle).unwrap().available(), 8092);
+    let address = importer.open_raw(&handle).unwrap();
     let info = ipc::opened_at(address.offset(8000)).unwrap();
     assert_eq!(
         (

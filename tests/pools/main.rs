@@ -8,6 +8,7 @@
 mod aliasing;
 mod callbacks;
 mod conformance;
+mod contracts;
 mod crowds;
 mod hazards;
 mod model;

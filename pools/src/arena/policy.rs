@@ -120,3 +120,86 @@ impl Policy {
         self.moves += chunks;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GIB: u64 = 1 << 30;
+
+    /// A heap that holds `held` bytes, and whose blocks once took `used_peak`.
+    fn grown(held: u64, used_peak: u64) -> (Policy, Heap) {
+        let (mut policy, mut heap) = (Policy::default(), Heap::default());
+        policy.grew(held);
+        heap.used_peak = used_peak;
+        (policy, heap)
+    }
+
+    fn spend_all(policy: &mut Policy, heap: &Heap) {
+        policy.releases_before(heap, 0, 0, false);
+        policy.released(TOKENS);
+    }
+
+    #[test]
+    fn large_regions_stay_whole_while_tokens_last_and_huge_ones_always() {
+        let (mut policy, heap) = grown(GIB, GIB);
+        assert!(policy.may_split(256 * MIB, 1) && policy.may_split(GIB, GIB / 2));
+        assert!(!policy.may_split(256 * MIB + 1, 1) && !policy.may_split(GIB, GIB / 2 - 1));
+        spend_all(&mut policy, &heap);
+        assert!(policy.may_split(GIB - 1, 1) && policy.may_split(GIB, GIB / 32));
+        assert!(!policy.may_split(GIB, GIB / 32 - 1));
+    }
+
+    #[test]
+    fn tokens_come_back_as_the_live_peak_rises() {
+        let (mut policy, mut heap) = grown(GIB, 10_000);
+        spend_all(&mut policy, &heap);
+        // The last two rises are each under 1%, and add up.
+        for (peak, tokens) in [(10_099, 0), (10_300, 29), (10_360, 28), (10_420, 37)] {
+            heap.used_peak = peak;
+            policy.releases_before(&heap, 0, 0, false);
+            assert_eq!(policy.tokens, tokens, "{peak}");
+        }
+    }
+
+    #[test]
+    fn idle_regions_go_only_above_both_the_old_peak_and_the_live_peak_with_its_slack() {
+        for (held_peak, whole, spent, room) in [
+            (900, false, false, 120),
+            (900, false, true, 120),
+            (900, true, false, 120),
+            (900, true, true, 1100),
+            (1500, false, false, 600),
+        ] {
+            let (mut policy, mut heap) = grown(held_peak, 1000);
+            (policy.held, heap.used) = (900, 700);
+            if spent {
+                spend_all(&mut policy, &heap);
+            }
+            assert!(!policy.releases_before(&heap, room, 100, whole));
+            assert!(policy.releases_before(&heap, room + 1, 100, whole));
+            assert!(!policy.releases_before(&heap, room + 1, 2000, whole));
+        }
+    }
+
+    #[test]
+    fn chunks_move_less_readily_the_more_have_moved_until_a_trim() {
+        let (mut policy, mut heap) = grown(1000 * MIB, 1000 * MIB);
+        let taken_new =
+            |policy: &Policy, heap: &Heap| 5000 - policy.chunks_to_move(heap, 5000, MIB);
+        // The slack starts near 1% of the peak, creeps up, and then passes the peak itself.
+        let mut before = 4;
+        for (moves, most) in [(0, 10), (STEEP_MOVES / 4, 25), (STEEP_MOVES, 200)] {
+            policy.moved(moves);
+            let new = taken_new(&policy, &heap);
+            assert!(before < new && new <= most, "{new} after {moves} more");
+            before = new;
+        }
+        policy.moved(16 * STEEP_MOVES);
+        assert!(taken_new(&policy, &heap) > 1000);
+        heap.used = 500 * MIB;
+        policy.start_afresh(&mut heap);
+        assert_eq!((policy.held_peak, heap.used_peak), (1000 * MIB, 500 * MIB));
+        assert_eq!((policy.moves, taken_new(&policy, &heap)), (0, 0));
+    }
+}

@@ -8,6 +8,8 @@
 mod bins;
 mod chunks;
 mod marks;
+#[cfg(test)]
+mod tests;
 
 use usmpool_providers::Result;
 

@@ -285,6 +285,28 @@ mod tests {
     }
 
     #[test]
+    fn a_visitor_waits_for_a_thread_that_is_inside_through_its_bias() {
+        Thread::take_seat();
+        let lock = Lock::<bool, LANE>::new(false);
+        (0..=FIRST_STREAK).for_each(|_| drop(lock.lock()));
+        let is_biased = || lock.lock_biased(Thread::current()).is_some();
+        assert_eq!(is_biased(), os::has_process_barrier());
+        std::thread::scope(|scope| {
+            let mut written = lock.lock();
+            let visitor = scope.spawn(|| (*lock.visit(), Thread::id()));
+            std::thread::sleep(Duration::from_millis(20));
+            *written = true;
+            drop(written);
+            let (seen, id) = visitor.join().unwrap();
+            assert!(seen && id != Thread::id());
+        });
+        for earned in [false, os::has_process_barrier()] {
+            (0..=FIRST_STREAK).for_each(|_| drop(lock.lock()));
+            assert_eq!(is_biased(), earned, "it takes twice as long to earn again");
+        }
+    }
+
+    #[test]
     fn a_live_thread_keeps_its_bias_and_an_ended_one_does_not() {
         let lock = Lock::<(), LANE>::new(());
         let usable_elsewhere =

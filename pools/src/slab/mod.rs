@@ -4,6 +4,8 @@ mod cache;
 mod engine;
 mod mail;
 mod quick;
+#[cfg(test)]
+mod tests;
 
 use usmpool_ctl::Knobs;
 use usmpool_providers::{Address, Result};

@@ -2,6 +2,8 @@
 
 mod ledger;
 mod reclaim;
+#[cfg(test)]
+mod tests;
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};

@@ -6,6 +6,7 @@
 
 mod allocation;
 mod budget;
+mod edges;
 mod knobs;
 mod reclaim;
 mod simulation;

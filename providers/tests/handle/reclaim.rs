@@ -143,3 +143,60 @@ fn the_hook_runs_before_a_refusal_until_it_has_nothing_left() {
     sibling.set_pressure_hook(Some(Arc::new(|_| true)));
     assert!(provider.allocate(GIB, 0).unwrap_err().is_out_of_memory());
 }
+
+#[test]
+fn each_pool_is_asked_only_for_what_is_still_missing() {
+    let (device, provider) = open(|_| ());
+    let sibling = device.handle(MemoryKind::Shared).unwrap();
+    let caches =
+        [(&provider, 1), (&sibling, 1), (&sibling, 5)].map(|(of, pieces)| cache(of, pieces, || ()));
+    // A limit that is looser than the budget does not keep the siblings out of it.
+    provider.set_limit(Some(GIB));
+    assert_eq!(provider.release(4 * PIECE, Effort::Idle), 4 * PIECE);
+    assert_eq!(caches.map(|it| it.reclaimable() / PIECE), [0, 0, 3]);
+}
+
+#[test]
+fn a_refusal_by_the_driver_is_tried_again_after_the_hook_and_counted_as_a_recovery() {
+    let (device, provider) = open(|_| ());
+    provider.set_pressure_hook(Some(Arc::new(|_| true)));
+    device.fail_nth_call(1, ErrorKind::OutOfDeviceMemory);
+    provider.allocate(MIB, 0).unwrap();
+    assert_eq!(
+        (provider.stats().recoveries, provider.stats().driver_calls),
+        (1, 2)
+    );
+}
+
+#[test]
+fn a_gentle_release_never_waits_for_a_deferred_free() {
+    let (device, provider) = open(|_| ());
+    provider
+        .set_free_policy(usmpool_providers::FreePolicy::Deferred)
+        .unwrap();
+    let address = provider.allocate(MIB, 0).unwrap();
+    device.busy(&[(address, MIB)]).unwrap();
+    unsafe { provider.free(address, MIB) }.unwrap();
+    let released = [Effort::Idle, Effort::Wait].map(|effort| provider.release(MIB, effort));
+    assert_eq!(released, [0, MIB]);
+}
+
+#[test]
+fn a_refusal_tells_live_bytes_from_those_that_a_pool_would_not_give_up() {
+    struct Stubborn;
+    impl Reclaim for Stubborn {
+        fn reclaim(&self, _: u64, _: Effort) -> u64 {
+            0
+        }
+
+        fn reclaimable(&self) -> u64 {
+            PIECE
+        }
+    }
+    let (_, provider) = open(|_| ());
+    let pool: Arc<dyn Reclaim> = Arc::new(Stubborn);
+    let _listed = provider.register(Arc::downgrade(&pool));
+    provider.allocate(3 * PIECE, 0).unwrap();
+    let shortage = *provider.allocate(GIB, 0).unwrap_err().shortage().unwrap();
+    assert_eq!((shortage.live, shortage.cached), (2 * PIECE, PIECE));
+}
