@@ -8,21 +8,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use usmpool_ctl::Node;
-use usmpool_providers::{
-    Address, Error, ErrorKind, EventHandle, ProviderHandle, Result, StreamHandle,
-};
+use usmpool_providers::{Address, Error, ErrorKind, ProviderHandle, Result};
 
-use crate::detours::{OBSERVED, OF_FREE, SWEEP};
 use crate::front::Front;
 use crate::gate::Gate;
-use crate::heap::GRANULE;
 use crate::lock::Patience;
-use crate::order::stream_key;
 use crate::pool::not_a_block;
-use crate::{Backing, BucketStats, Capture, Leak, Pool, PoolStats, Range};
-
-/// A block up to this size stays where it is when it shrinks.
-const KEPT_WHOLE: u64 = 32 << 10;
+use crate::{Backing, BucketStats, Leak, Pool, PoolStats, Range};
 
 /// A shared pool. It is destroyed, and its memory returned, when the last handle and the last
 /// [`Block`](crate::Block) are dropped.
@@ -85,75 +77,6 @@ impl PoolHandle {
         unsafe { self.front().free(address) }
     }
 
-    /// Allocates a block of zeros, where the host can touch the memory.
-    pub fn allocate_zeroed_raw(&self, size: u64, align: u64) -> Result<Address> {
-        self.require_host_access("zeroed allocation")?;
-        let address = self.allocate_raw(size, align)?;
-        if !(self.provider().info().zeroed && self.front().pool.passes_through(address)) {
-            // SAFETY: the block is new, at least that long, and the host can touch it.
-            unsafe { address.as_ptr::<u8>().write_bytes(0, size as usize) }
-        }
-        Ok(address)
-    }
-
-    /// Changes the size of a block and keeps its contents, where the host can touch the memory. A block
-    /// that moves has the default alignment. After an error the old block is as it was.
-    ///
-    /// # Safety
-    ///
-    /// As for [`free`](Self::free).
-    pub unsafe fn reallocate(&self, address: Address, size: u64) -> Result<Address> {
-        // SAFETY: the caller's promise.
-        unsafe { self.reallocate_aligned(address, size, 0) }
-    }
-
-    pub(crate) unsafe fn reallocate_aligned(
-        &self,
-        address: Address,
-        size: u64,
-        align: u64,
-    ) -> Result<Address> {
-        self.require_host_access("reallocation")?;
-        let old_size = self.usable_size(address)?;
-        let (front, shrinks) = (self.front(), size <= old_size && size != 0);
-        // Moving a small block to a smaller class would cost more than it saves.
-        let stays = shrinks && (size > old_size / 2 || old_size <= KEPT_WHOLE);
-        let resizes = || {
-            old_size >= GRANULE
-                && front.is_routine(size, 0, OF_FREE)
-                && front.pool.resize(address, size)
-        };
-        if stays || resizes() || (shrinks && front.pool.block_size(size, align) >= old_size) {
-            return Ok(address);
-        }
-        // A small block that grows is likely to grow again.
-        let roomy = size
-            .checked_next_power_of_two()
-            .filter(|&roomy| size > old_size && front.quick.class_for(roomy, align).is_some());
-        let moved = self.allocate_raw(roomy.unwrap_or(size), align)?;
-        // SAFETY: both blocks are live, distinct and long enough, and the host can touch them. Then the
-        // caller gives up the old one; if that fails, nobody has seen the new one.
-        unsafe {
-            moved
-                .as_ptr::<u8>()
-                .copy_from_nonoverlapping(address.as_ptr(), size.min(old_size) as usize);
-            self.free(address).inspect_err(|_| drop(self.free(moved)))?;
-        }
-        Ok(moved)
-    }
-
-    #[inline]
-    fn require_host_access(&self, feature: &str) -> Result<()> {
-        let info = self.provider().info();
-        match info.host_accessible {
-            true => Ok(()),
-            false => Err(Error::unsupported(
-                format_args!("{feature} of memory that the host can't touch"),
-                &info.driver,
-            )),
-        }
-    }
-
     /// The size of the live block that starts at `address`. It is at least what was asked for, and does
     /// not change.
     #[inline]
@@ -168,84 +91,6 @@ impl PoolHandle {
     #[inline]
     pub fn block_at(&self, address: Address) -> Option<Range> {
         self.front().pool.block_at(address)
-    }
-
-    /// Allocates a block for work given to `stream` from now on. Other streams must be ordered after it.
-    /// Earlier work on `stream` may still be using the block, so free it on a stream even if it goes unused.
-    ///
-    /// The pool keeps the stream, and may record events on it later, until
-    /// [`retire_stream`](Self::retire_stream).
-    #[inline]
-    pub fn allocate_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
-        let front = self.front();
-        if front.is_routine(size, align, SWEEP | OBSERVED) {
-            return front.allocate_on(size, align, stream);
-        }
-        let allocate = || Ok((front.allocate_on(size, align, stream)?, ()));
-        Ok(front
-            .with_care(size, align, Some(stream), true, allocate)?
-            .0)
-    }
-
-    /// Allocates a block that may be used once all the events have completed, for a runtime that orders
-    /// its own work. The caller shares the events with the pool.
-    pub fn allocate_with_events(
-        &self,
-        size: u64,
-        align: u64,
-    ) -> Result<(Address, Vec<EventHandle>)> {
-        self.front().with_care(size, align, None, true, || {
-            self.front().allocate_with_events(size, align)
-        })
-    }
-
-    /// Frees a block once the work given to `stream` so far has finished.
-    ///
-    /// # Safety
-    ///
-    /// The caller owns the block, and nothing else uses it but streams named to
-    /// [`record_use`](Self::record_use).
-    #[inline]
-    pub unsafe fn free_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
-        self.front().tell_freed(address, Some(stream));
-        self.front().free_on(address, stream)
-    }
-
-    /// Frees a block once `event` has completed. The pool keeps the event until then; it must not be
-    /// reset or recorded again meanwhile.
-    ///
-    /// # Safety
-    ///
-    /// The caller owns the block, and nothing uses it after the event but streams named to
-    /// [`record_use`](Self::record_use).
-    pub unsafe fn free_after(&self, address: Address, event: EventHandle) -> Result<()> {
-        self.front().tell_freed(address, None);
-        self.front().free_after(address, event)
-    }
-
-    /// Notes that `stream` uses the live block that holds `address`, so that its free waits for that
-    /// stream too. On a stream that only its owner may record on, call it after submitting the work.
-    pub fn record_use(&self, address: Address, stream: &StreamHandle) -> Result<()> {
-        self.front().record_use(address, stream)?;
-        self.front()
-            .tell(|observer, pool| observer.used(pool, address, stream_key(stream) as u64));
-        Ok(())
-    }
-
-    /// Lets go of a stream, so that its owner may destroy it. Its blocks come back as its work finishes.
-    /// A stream that is being captured is refused.
-    pub fn retire_stream(&self, stream: &StreamHandle) -> Result<()> {
-        self.front().retire_stream(stream)
-    }
-
-    /// Blocks the host until the device has finished with every block freed so far.
-    pub fn wait_for_pending(&self) -> Result<()> {
-        self.front().wait_for_pending()
-    }
-
-    /// A scope for the memory of a graph. Make it before the driver's capture begins.
-    pub fn new_capture(&self) -> Capture {
-        Capture::new(self.clone())
     }
 
     /// Returns idle memory to the provider until at most `keep` bytes are cached, and says how much.

@@ -11,6 +11,7 @@ mod backing;
 mod block;
 mod builder;
 mod classes;
+mod contents;
 mod decay;
 mod detours;
 mod disjoint;

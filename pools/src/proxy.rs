@@ -14,6 +14,15 @@ use crate::{Backing, Pool, Range};
 /// The group of a region that no pool caches.
 const PASSING: u16 = u16::MAX;
 
+/// How the block that is a whole region was last freed.
+pub(crate) fn vouched(region: RegionSpan) -> Vouched {
+    if region.detail.vouched.load(Relaxed) {
+        Vouched::ByEvents
+    } else {
+        Vouched::No
+    }
+}
+
 pub(crate) struct Proxy {
     pub backing: Arc<Backing>,
 }
@@ -24,6 +33,7 @@ impl Proxy {
         self.backing.acquire(size, align, |region| {
             region.group.store(group, Relaxed);
             region.state.store(state, Relaxed);
+            region.vouched.store(false, Relaxed);
         })
     }
 
@@ -56,14 +66,10 @@ impl Proxy {
     ) -> Result<()> {
         let region = self.change(address, from, FREE)?;
         let size = region.size();
+        region.detail.vouched.store(from == PARKED, Relaxed);
         if !keep(region) {
-            let vouched = if from == PARKED {
-                Vouched::ByEvents
-            } else {
-                Vouched::No
-            };
             // SAFETY: this call won the block, and the caller promises that it is unused.
-            unsafe { self.backing.release(region, vouched) }
+            unsafe { self.backing.release(region, vouched(region)) }
                 .inspect_err(|_| region.detail.state.store(from, Relaxed))?;
         }
         if from == LIVE {

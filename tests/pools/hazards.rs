@@ -342,3 +342,18 @@ fn a_stream_finds_room_in_every_heap(variant: Variant) {
     drop(pool.allocate(MIB).unwrap());
     unsafe { pool.free_on(pool.allocate_on(MIB, 0, &stream).unwrap(), &stream) }.unwrap();
 }
+
+#[test]
+fn emptying_slabs_on_a_stream_never_makes_the_host_wait() {
+    let device = usmpool::sim::SimDevice::default();
+    let pool = PoolHandle::disjoint(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+    let stream: StreamHandle = device.prompt_stream();
+    let blocks = Vec::from_iter((0..2000).map(|_| pool.allocate_on(16 * KIB, 0, &stream).unwrap()));
+    for block in blocks {
+        // SAFETY: the block is live and unused.
+        unsafe { pool.free_on(block, &stream) }.unwrap();
+    }
+    assert_eq!(device.counters().frees, 0);
+    pool.trim(0).unwrap();
+    assert_eq!(pool.stats().held, 0);
+}

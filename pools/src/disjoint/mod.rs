@@ -7,13 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crossbeam_utils::CachePadded;
 use usmpool_ctl::Knobs;
-use usmpool_providers::{Address, Result};
+use usmpool_providers::{Address, FreePolicy, Result};
 
 use crate::backing::{RegionSpan, Vouched};
 use crate::classes::{Classes, padded};
+use crate::detours::ORDERED;
 use crate::lock::{Lock, STORE};
 use crate::map::{FREE, LIVE, PARKED, REGIONS};
-use crate::proxy::Proxy;
+use crate::proxy::{Proxy, vouched};
 use crate::slab::{Engine, SlabSource};
 use crate::{Backing, BucketStats, Idleness, Pool, Range, Sweep};
 pub(crate) use params::PARAMS;
@@ -157,9 +158,9 @@ impl Disjoint {
         }
     }
 
-    /// Keeps a slab idle if its bucket and the shared limit have room.
+    /// Keeps a slab idle if its bucket and the shared limit have room, or if it `must`.
     #[inline]
-    fn offer(&self, slab: RegionSpan) -> bool {
+    fn offer(&self, slab: RegionSpan, must: bool) -> bool {
         let class = usize::from(slab.detail.group.load(Relaxed));
         let Some(bucket) = self.buckets.get(class) else {
             return false;
@@ -168,7 +169,7 @@ impl Disjoint {
             .params
             .capacity
             .max(u64::from(class < self.first_whole));
-        let (mut bucket, must) = (bucket.lock(), self.backing().is_frozen());
+        let (mut bucket, must) = (bucket.lock(), must || self.backing().is_frozen());
         bucket.returned += 1;
         (must || (bucket.idle.len() as u64) < capacity) && self.keep(&mut bucket, slab, must)
     }
@@ -194,10 +195,16 @@ impl Disjoint {
         }
     }
 
+    fn release_waits(&self, vouched: Vouched) -> bool {
+        let provider = self.backing().provider();
+        provider.info().free_synchronizes
+            || (vouched == Vouched::No && provider.free_policy() == FreePolicy::Blocking)
+    }
+
     /// Returns a slab that no bucket holds to the provider, or keeps it for a later try.
     fn release(&self, slab: RegionSpan) -> Result<()> {
         // SAFETY: the slab holds no live block, and only this thread has it.
-        unsafe { self.backing().release(slab, Vouched::No) }.inspect_err(|_| {
+        unsafe { self.backing().release(slab, vouched(slab)) }.inspect_err(|_| {
             self.keep(
                 &mut self.buckets[usize::from(slab.detail.group.load(Relaxed))].lock(),
                 slab,
@@ -207,13 +214,16 @@ impl Disjoint {
     }
 
     /// Releases the idle slabs that `choose` picks, the largest and oldest first.
-    fn release_idle(&self, mut choose: impl FnMut(u64, &mut Idleness) -> bool) -> Result<()> {
+    fn release_idle(
+        &self,
+        mut choose: impl FnMut(RegionSpan, &mut Idleness) -> bool,
+    ) -> Result<()> {
         let mut outcome = Ok(());
         for bucket in self.buckets.iter().rev() {
             let chosen: Vec<_> = bucket
                 .visit()
                 .idle
-                .extract_if(.., |(slab, idleness)| choose(slab.size(), idleness))
+                .extract_if(.., |(slab, idleness)| choose(slab, idleness))
                 .collect();
             for (slab, _) in chosen {
                 self.discount(slab);
@@ -246,8 +256,10 @@ impl SlabSource for Disjoint {
     }
 
     fn return_slab(&self, _class: usize, slab: Range) {
+        // This may be a stream-ordered call, which must not wait for the device.
+        let must = self.backing().detours.any(ORDERED) && self.release_waits(Vouched::No);
         if let Some(slab) = REGIONS.owned(slab.address, self.backing().identity)
-            && !self.offer(slab)
+            && !self.offer(slab, must)
         {
             // The backing has counted a failure, and the next trim reports it if it lasts.
             let _ = self.release(slab);
@@ -272,7 +284,7 @@ unsafe impl Pool for Disjoint {
         // SAFETY: the caller's promise.
         unsafe {
             self.proxy
-                .free_or_keep(address, LIVE, |slab| self.offer(slab))
+                .free_or_keep(address, LIVE, |slab| self.offer(slab, false))
         }
     }
 
@@ -282,9 +294,9 @@ unsafe impl Pool for Disjoint {
 
     fn trim(&self, keep: u64) -> Result<()> {
         let mut cached = self.backing().cached();
-        self.release_idle(|size, _| {
+        self.release_idle(|slab, _| {
             let excess = cached > keep;
-            cached -= if excess { size.min(cached) } else { 0 };
+            cached -= if excess { slab.size().min(cached) } else { 0 };
             excess
         })
     }
@@ -315,18 +327,19 @@ unsafe impl Pool for Disjoint {
         // SAFETY: the caller's promise.
         unsafe {
             self.proxy
-                .free_or_keep(address, PARKED, |slab| self.offer(slab))
+                .free_or_keep(address, PARKED, |slab| self.offer(slab, false))
         }
     }
 
     fn decay(&self, sweep: &Sweep) {
-        if sweep.ordered && self.backing().provider().info().free_synchronizes {
-            return;
-        }
         let mut held = self.backing().held();
         // The backing counts a failure, and the slab stays for the next sweep.
-        let _ = self.release_idle(|size, idleness| {
-            let goes = idleness.has_expired(sweep) && sweep.allows(held, size);
+        let _ = self.release_idle(|slab, idleness| {
+            let (size, waits) = (
+                slab.size(),
+                sweep.ordered && self.release_waits(vouched(slab)),
+            );
+            let goes = idleness.has_expired(sweep) && sweep.allows(held, size) && !waits;
             held -= if goes { size.min(held) } else { 0 };
             goes
         });

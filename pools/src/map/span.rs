@@ -2,7 +2,7 @@
 //! always be read; its serial number tells whether it still describes the same range.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use crossbeam_utils::atomic::AtomicCell;
 use usmpool_providers::Address;
@@ -45,6 +45,8 @@ pub(crate) trait Detail: Sync + 'static {
 pub(crate) struct Region {
     /// The state of the block, where the region is one.
     pub state: AtomicU8,
+    /// Whether events vouch that the device has finished with that block.
+    pub vouched: AtomicBool,
     /// The size class or the heap that it belongs to, in its pool's own numbering.
     pub group: AtomicU16,
     /// Its number in that heap.

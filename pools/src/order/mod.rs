@@ -11,6 +11,8 @@
 
 mod allocate;
 mod book;
+mod borrow;
+mod calls;
 mod capture;
 mod free;
 mod poll;
