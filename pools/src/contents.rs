@@ -55,7 +55,11 @@ impl PoolHandle {
         let roomy = size
             .checked_next_power_of_two()
             .filter(|&roomy| size > old_size && front.quick.class_for(roomy, align).is_some());
-        let moved = self.allocate_raw(roomy.unwrap_or(size), align)?;
+        let moved = match roomy.map(|roomy| self.allocate_raw(roomy, align)) {
+            Some(Ok(moved)) => moved,
+            Some(Err(error)) if !error.is_out_of_memory() => return Err(error),
+            _ => self.allocate_raw(size, align)?,
+        };
         // SAFETY: both blocks are live, distinct and long enough, and the host can touch them. Then the
         // caller gives up the old one; if that fails, nobody has seen the new one.
         unsafe {

@@ -36,7 +36,8 @@ fn the_pool_does_not_grow_and_nobody_else_meets_the_busy_memory() {
 
     let large = pool.allocate_on(8 * SIZE, 0, &stream).unwrap();
     launch(large, 8 * SIZE);
-    assert_eq!(pool.stats().held, 16 * SIZE);
+    // The pool may pass its live peak by 1% before it moves anything, which is one chunk.
+    assert_eq!(pool.stats().held, 16 * SIZE + 16 * MIB);
     // The holes are still mapped for the earlier work, so the next block goes elsewhere.
     launch(pool.allocate_on(SIZE, 0, &stream).unwrap(), SIZE);
     // SAFETY: the block is live, and only this stream uses it.
@@ -47,7 +48,7 @@ fn the_pool_does_not_grow_and_nobody_else_meets_the_busy_memory() {
     assert_eq!(device.counters().host_waits, 0);
 
     queue.finish();
-    assert_eq!(pool.trim(0).unwrap(), 8 * SIZE);
+    assert_eq!(pool.trim(0).unwrap(), 8 * SIZE + 16 * MIB);
     pool.check().unwrap();
     other.finish();
     drop(pool);
