@@ -12,12 +12,12 @@ use crate::workloads::small::{FEW, MANY};
 
 /// The most instructions a call may take through Rust and through libumf.so.1, loop included.
 const INSTRUCTIONS: [(&str, f64, f64); 6] = [
-    ("disjoint/700-live", 160.0, 200.0),
-    ("disjoint/free-by-address", 190.0, 230.0),
-    ("disjoint/pool-from-pointer", 80.0, 100.0),
-    ("arena/700-live", 160.0, 200.0),
-    ("arena/free-by-address", 190.0, 230.0),
-    ("allocation/arena-large", 620.0, 660.0),
+    ("disjoint/700-live", 130.0, 147.0),
+    ("disjoint/free-by-address", 154.0, 172.0),
+    ("disjoint/pool-from-pointer", 65.0, 87.0),
+    ("arena/700-live", 130.0, 147.0),
+    ("arena/free-by-address", 154.0, 172.0),
+    ("allocation/arena-large", 550.0, 565.0),
 ];
 
 /// A pool in steady state: the most provider calls in 1,000 calls, and the most held over live.

@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+use crate::classes::Classes;
 use crate::heap::Heap;
 
 const MIB: u64 = 1 << 20;
@@ -58,6 +59,17 @@ impl Policy {
         (self.held / 8).clamp(2 * MIB, 64 * MIB)
     }
 
+    /// The region for a block that must have it whole. Once such regions stay, they come in few sizes, or a
+    /// buffer that grows a little each round would leave a trail of them.
+    pub fn whole_size(&self, size: u64) -> u64 {
+        const CLASSES: Classes = Classes::new(512, 4);
+        if self.tokens == 0 {
+            CLASSES.size(CLASSES.of(size))
+        } else {
+            size
+        }
+    }
+
     /// Whether a block of `size` may pin a wholly idle region.
     #[inline(always)]
     pub fn may_split(&self, region: u64, size: u64) -> bool {
@@ -68,7 +80,7 @@ impl Policy {
 
     /// Whether to release idle regions before taking `region` bytes for a block of `size`: only if the
     /// heap would pass both its old peak and the live peak by 2%. Regions that stay `whole` fit fewer requests, so once the tokens are
-    /// spent, it has to be by 100%.
+    /// spent they stay, until decay or a shortage.
     pub fn releases_before(&mut self, heap: &Heap, region: u64, size: u64, whole: bool) -> bool {
         let peak = heap.used_peak.max(heap.used + size);
         let percents = peak.saturating_sub(self.rewarded_peak) / (self.rewarded_peak / 100).max(1);
@@ -81,12 +93,7 @@ impl Policy {
             .saturating_add(earned)
             .min(TOKENS)
             .saturating_sub(1);
-        let slack = if whole && self.tokens == 0 {
-            peak
-        } else {
-            peak / 50
-        };
-        self.held + region > self.held_peak.max(peak + slack)
+        !(whole && self.tokens == 0) && self.held + region > self.held_peak.max(peak + peak / 50)
     }
 
     /// Keeping large regions whole pays only if they can be released.
@@ -168,7 +175,6 @@ mod tests {
             (900, false, false, 120),
             (900, false, true, 120),
             (900, true, false, 120),
-            (900, true, true, 1100),
             (1500, false, false, 600),
         ] {
             let (mut policy, mut heap) = grown(held_peak, 1000);
@@ -180,6 +186,16 @@ mod tests {
             assert!(policy.releases_before(&heap, room + 1, 100, whole));
             assert!(!policy.releases_before(&heap, room + 1, 2000, whole));
         }
+    }
+
+    #[test]
+    fn whole_regions_stay_and_come_in_classes_once_the_tokens_are_spent() {
+        let (mut policy, mut heap) = grown(900, 1000);
+        (policy.held, heap.used) = (900, 700);
+        assert_eq!(policy.whole_size(9 * MIB), 9 * MIB);
+        spend_all(&mut policy, &heap);
+        assert!(!policy.releases_before(&heap, MIB, 100, true));
+        assert_eq!(policy.whole_size(9 * MIB), 10 * MIB);
     }
 
     #[test]

@@ -89,7 +89,7 @@ impl Store {
             .unwrap_or_else(|| contents.policy.region_size());
         let size = match self.shared_size(request) {
             _ if request.exact => request.size,
-            size if self.whole => size,
+            size if self.whole => contents.policy.whole_size(size),
             size if size <= least / 4 || self.params.region_size.is_some() => least.max(size),
             size => round_up(size, LARGE_PAGE),
         };
