@@ -76,6 +76,30 @@ fn blocks_freed_elsewhere_go_home_in_batches() {
 }
 
 #[test]
+fn each_block_of_a_mixed_batch_goes_to_its_own_lane() {
+    let pool = arena("");
+    let live = [0, 1].map(|lane| blocks_in(lane, &pool, 32, 512));
+    Thread::move_to(2);
+    drop(live);
+    let inboxes = pool
+        .backing()
+        .lanes
+        .iter()
+        .map(|lane| lane.mail.inbox.lock().blocks.len());
+    assert_eq!(Vec::from_iter(inboxes), [32, 32, 0]);
+}
+
+#[test]
+fn the_fast_path_takes_only_valid_small_requests() {
+    let quick = arena("").front().quick;
+    assert!(quick.class_for(32 * KIB, 32 * KIB).is_some());
+    assert_eq!(quick.class_for(1, 2 * KIB), quick.class_for(2 * KIB, 0));
+    for (size, align) in [(0, 0), (32 * KIB + 1, 0), (1, 64 * KIB), (1, 3), (1, 768)] {
+        assert_eq!(quick.class_for(size, align), None, "{size} {align}");
+    }
+}
+
+#[test]
 fn the_mail_of_a_sleeping_lane_is_bounded() {
     for (size, count) in [(16, 9000), (32 * KIB, 300)] {
         let pool = arena("params.min_block=16");
@@ -148,6 +172,7 @@ fn a_thread_alone_in_its_lane_earns_the_fast_path() {
         [None, Some(KIB), None]
     );
     assert_eq!((pool.stats().in_use, pool.stats().allocations), (0, 2001));
+    assert_eq!(pool.buckets()[class.unwrap()].allocations, 2001);
     pool.check().unwrap();
 }
 

@@ -226,3 +226,30 @@ fn abandoned_memory_counts_as_released_only_once_it_is() {
     let released = [(); 3].map(|()| provider.release(u64::MAX, Effort::Idle));
     assert_eq!(released, [2 * MIB, MIB, 0]);
 }
+
+#[test]
+fn a_back_end_whose_page_is_no_power_of_two_is_refused() {
+    let mut info = ProviderInfo::new("host", MemoryKind::Device);
+    info.page_size = 3000;
+    let (looks, next) = Default::default();
+    let error = ProviderHandle::new(Plain {
+        info,
+        free: None,
+        looks,
+        next,
+    })
+    .unwrap_err();
+    assert!(error.to_string().contains("page_size"), "{error}");
+}
+
+#[test]
+fn an_alignment_that_was_ignored_once_is_not_asked_for_again() {
+    let (device, provider) = open(|config| config.ignores_alignment = true);
+    let calls = |align| {
+        let before = device.counters().allocations;
+        (0..10).for_each(|_| _ = provider.allocate(1, align).unwrap());
+        device.counters().allocations - before
+    };
+    assert_eq!(calls(2 * MIB), 11);
+    assert_eq!((calls(PAGE), provider.stats().allocated), (10, 20));
+}

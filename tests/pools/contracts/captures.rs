@@ -3,7 +3,7 @@
 use usmpool::{Capture, FreePolicy, PoolHandle};
 
 use super::{OUT_OF_ORDER, OWNER_ONLY, Queue};
-use crate::support::{Bench, GIB, KIB, MIB, Variant, on};
+use crate::support::{Bench, GIB, KIB, MIB, PROXY, Variant, on};
 
 on!(every_pool:
     within_a_graph_only_the_freeing_stream_reuses_a_block,
@@ -12,6 +12,7 @@ on!(every_pool:
     a_spare_serves_only_a_request_that_fits_it,
     other_streams_never_borrow_from_a_capture,
     a_live_block_belongs_to_its_capture_until_that_is_dropped,
+    a_block_freed_between_graphs_serves_the_next_unless_it_waits_for_an_event,
     a_stream_outside_the_capture_goes_on_as_before,
 );
 on!(arenas: large_blocks_of_a_graph_split_and_merge);
@@ -176,4 +177,39 @@ fn a_stream_outside_the_capture_goes_on_as_before(variant: Variant) {
     bench.device.finish();
     pool.trim(0).unwrap();
     assert_eq!(pool.stats().held, 0);
+}
+
+fn a_block_freed_between_graphs_serves_the_next_unless_it_waits_for_an_event(variant: Variant) {
+    let bench = variant.on(GIB);
+    let (pool, capture, [queue, _]) = open(&bench);
+    let [plain, busy] = [(); 2].map(|()| queue.allocate(MIB));
+    capture.end();
+    let event = bench.device.busy(&[(busy, MIB)]).unwrap();
+    unsafe { pool.free_after(busy, event).and(pool.free(plain)) }.unwrap();
+    capture.begin(&queue.handle).unwrap();
+    assert_eq!(queue.allocate(MIB), plain);
+    assert_ne!(queue.allocate(MIB), busy);
+}
+
+#[test]
+fn the_end_of_a_capture_is_the_last_chance_for_an_event_on_a_stream_that_only_its_owner_may_use() {
+    let bench = PROXY.on(GIB);
+    let pool = bench.pool();
+    let (capture, queue) = (pool.new_capture(), Queue::with(&bench, &pool, OWNER_ONLY));
+    capture.begin(&queue.handle).unwrap();
+    queue.free(queue.allocate(MIB));
+    assert_eq!(bench.device.counters().records, 0);
+    capture.end();
+    assert_eq!(bench.device.counters().records, 1);
+    drop(capture);
+    assert_eq!(pool.stats().held, 0);
+}
+
+#[test]
+fn dropped_captures_do_not_count_against_the_limit_on_streams() {
+    let bench = PROXY.on(GIB);
+    let queue = Queue::new(&bench, &bench.pool());
+    for _ in 0..=usmpool::MAX_STREAMS {
+        assert!(queue.pool.new_capture().begin(&queue.handle).is_ok());
+    }
 }

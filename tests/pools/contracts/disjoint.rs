@@ -39,6 +39,11 @@ fn small_buckets_count_blocks_and_slabs() {
     live.truncate(2);
     assert_eq!(counts(&pool, 16 * KIB), [9, 6, 7, 1, 3, 2, 2]);
     assert_eq!(counts(&pool, 32 * KIB), [0; 7]);
+    pool.trim(0).unwrap();
+    churn(&pool, 6, 16 * KIB);
+    assert_eq!(counts(&pool, 16 * KIB)[4], 3);
+    churn(&pool, 1, 40 * KIB);
+    assert_eq!(counts(&pool, 40 * KIB), [1, 0, 1, 0, 1, 1, 1]);
 
     let arena = PoolHandle::builder(&bench.provider).kind(ARENA.0).unwrap();
     let _live = blocks(&arena, 17, 32 * KIB);
@@ -53,6 +58,7 @@ fn only_blocks_up_to_half_a_slab_share_one_and_large_ones_pass_through() {
         ("", 2 * MIB, 4 * MIB, 4 * MIB),
         ("", 2 * MIB + 1, 4 * MIB + 2, 0),
         ("params.max_poolable_size=0", 100, 200, 0),
+        ("params.capacity=0", 40 * KIB, 80 * KIB, 0),
         ("params.capacity=0", MIB, 2 * MIB, 0),
         ("params.buckets_per_doubling=1", MIB + 1, 4 * MIB, 4 * MIB),
         ("params.whole_allocations=true", 100, KIB, KIB),

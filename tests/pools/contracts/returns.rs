@@ -4,15 +4,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use usmpool::sim::SimCall;
-use usmpool::{ErrorKind, FreePolicy, ManualClock};
+use usmpool::{Effort, ErrorKind, Event, FreePolicy, ManualClock, PoolHandle};
 
 use super::{Queue, churn};
-use crate::support::{DISJOINT, GIB, KIB, MIB, VIRTUAL, Variant, on};
+use crate::support::{DISJOINT, GIB, KIB, MIB, VIRTUAL, Variant, assert_mentions, on, warnings};
 
 on!(caching_pools:
     the_free_policy_covers_a_block_that_was_freed_too_early,
     the_free_policy_covers_a_block_that_was_never_freed,
 );
+on!(every_pool:
+    a_pool_that_cannot_wait_for_its_work_leaves_its_memory_allocated,
+    the_last_handle_may_drop_while_the_budget_visits,
+);
+on!(caching_pools: the_free_policy_covers_a_slab_too);
 on!(arenas:
     memory_that_events_vouch_for_goes_back_with_no_wait,
     growth_on_a_stream_takes_idle_memory_only_if_that_needs_no_wait,
@@ -44,6 +49,59 @@ fn the_free_policy_covers_a_block_that_was_freed_too_early(variant: Variant) {
             (0, 1)
         );
     }
+}
+
+fn the_free_policy_covers_a_slab_too(variant: Variant) {
+    let bench = variant.on(GIB);
+    let pool = bench.pool();
+    let block = pool.allocate(KIB).unwrap();
+    bench.device.busy(&[(block.address(), KIB)]).unwrap();
+    drop(block);
+    pool.trim(0).unwrap();
+    assert_eq!(bench.device.counters().host_waits, 1);
+}
+
+fn a_pool_that_cannot_wait_for_its_work_leaves_its_memory_allocated(variant: Variant) {
+    // Its final checks would find that memory.
+    let bench = std::mem::ManuallyDrop::new(variant.on(GIB));
+    bench
+        .provider
+        .set_free_policy(FreePolicy::Immediate)
+        .unwrap();
+    let queue = Queue::new(&bench, &bench.pool());
+    let pending = [KIB, MIB].map(|size| (queue.leave_pending(1, size)[0], size));
+    bench
+        .device
+        .fail_next(SimCall::HostWait, u64::MAX, ErrorKind::Driver);
+    assert_mentions(warnings(|| drop(queue)).concat(), &["leaves its memory"]);
+    assert!(
+        pending
+            .iter()
+            .all(|&(address, size)| bench.device.is_backed(address, size))
+    );
+}
+
+fn the_last_handle_may_drop_while_the_budget_visits(variant: Variant) {
+    struct Keeping(PoolHandle);
+    impl Event for Keeping {
+        fn is_complete(&self) -> usmpool::Result<bool> {
+            Ok(self.0.tag() != 0)
+        }
+
+        fn wait(&self) -> usmpool::Result<()> {
+            Ok(())
+        }
+    }
+    let bench = variant.on(GIB);
+    let pool = bench.pool();
+    pool.allocate(MIB)
+        .unwrap()
+        .free_after(Arc::new(Keeping(pool.clone())))
+        .unwrap();
+    pool.set_tag(1);
+    drop(pool);
+    assert!(bench.provider.release(u64::MAX, Effort::Idle) >= MIB);
+    assert_eq!(bench.provider.stats().allocated, 0);
 }
 
 fn the_free_policy_covers_a_block_that_was_never_freed(variant: Variant) {

@@ -148,9 +148,9 @@ fn a_block_that_waits_for_an_event_joins_its_neighbours_behind_a_device_wait(var
         a.free(address);
     }
     b.sim.launch(&[]).unwrap();
-    b.written(8 * MIB);
+    b.written(4 * MIB);
     let stats = pool.stats();
-    assert_eq!((stats.held, stats.pending), (32 * MIB, 24 * MIB));
+    assert_eq!((stats.held, stats.pending), (32 * MIB, 28 * MIB));
     assert_eq!(bench.device.counters().host_waits, 0);
 }
 
@@ -200,6 +200,7 @@ fn a_stream_is_let_go_once_nothing_is_pending_on_it(variant: Variant) {
     for size in [KIB, MIB] {
         let [a, b] = [(); 2].map(|()| Queue::new(&bench, &pool));
         a.leave_pending(4, size);
+        a.leave_pending(1, size);
         b.leave_pending(1, size);
         pool.trim(0).unwrap();
         assert!(a.is_kept_by_the_pool() && b.is_kept_by_the_pool());
