@@ -44,8 +44,6 @@ pub struct Group {
     /// What it measures whatever the command line says.
     pub measure: Option<Measure>,
     pub summary: Summary,
-    /// UMF's scalable pool crashes under some of its work, so each repetition gets a process.
-    pub may_crash_peer: bool,
 }
 
 /// The last line of a table.
@@ -65,7 +63,6 @@ impl Group {
             title,
             measure: None,
             summary,
-            may_crash_peer: false,
         }
     }
 }

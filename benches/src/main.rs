@@ -48,28 +48,10 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// One repetition. It is not a number if the peer crashed.
-fn time(case: &Case, options: &Options) -> Result<f64> {
-    if !case.group.may_crash_peer {
-        let meter = meter::Meter::new(options.measure);
-        (case.run)(&meter);
-        return Ok(meter.per_call());
-    }
-    match counts::in_child(&case.id(), case.side, options.measure, options) {
-        Err(error) if case.side.is_peer() => {
-            eprintln!("{}: {error}", case.side.title());
-            Ok(f64::NAN)
-        }
-        timed => timed,
-    }
-}
-
 /// One figure for each side of a row.
 fn measure(row: &[Case], options: &Options) -> Result<Vec<f64>> {
     match options.measure_of(&row[0]) {
-        Measure::Time | Measure::CpuTime => {
-            meter::median_times(row, options, |case| time(case, options))
-        }
+        Measure::Time | Measure::CpuTime => Ok(meter::median_times(row, options)),
         measure => row
             .iter()
             .map(|case| counts::in_child(&case.id(), case.side, measure, options))

@@ -69,20 +69,18 @@ fn resident_bytes() -> i64 {
 }
 
 /// Runs the sides in turn, starting each round with another, and returns each one's median.
-pub fn median_times(
-    row: &[Case],
-    options: &Options,
-    time: impl Fn(&Case) -> anyhow::Result<f64>,
-) -> anyhow::Result<Vec<f64>> {
+pub fn median_times(row: &[Case], options: &Options) -> Vec<f64> {
     let mut samples = vec![Vec::new(); row.len()];
     for round in 0..options.repetitions() {
         for index in (0..row.len()).map(|turn| (round + turn) % row.len()) {
-            samples[index].push(time(&row[index])?);
+            let meter = Meter::new(options.measure);
+            (row[index].run)(&meter);
+            samples[index].push(meter.per_call());
         }
     }
     let median = |mut times: Vec<f64>| {
         times.sort_by(f64::total_cmp);
         times[times.len() / 2]
     };
-    Ok(samples.into_iter().map(median).collect())
+    samples.into_iter().map(median).collect()
 }

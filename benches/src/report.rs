@@ -51,7 +51,6 @@ impl Table {
             row.iter()
                 .position(|case| case.side == side)
                 .map(|index| figures[index])
-                .filter(|figure| !figure.is_nan())
         };
         let figures: Vec<_> = self.sides.iter().copied().map(figure_of).collect();
         let plain = figures

@@ -93,15 +93,11 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
 }
 
 pub fn all_cores<L: Library>(cases: &mut Cases<L>) {
-    let group = Group::new(
+    cases.group = Group::new(
         "all-cores",
         "medium and large blocks, on a thread for each core",
         Summary::Mean,
     );
-    cases.group = Group {
-        may_crash_peer: true,
-        ..group
-    };
     for (pool_name, kind) in Cases::<L>::BOTH {
         for (name, shape) in [("medium", MEDIUM), ("large", LARGE)] {
             cases.on_pool(

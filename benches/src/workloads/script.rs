@@ -136,7 +136,7 @@ pub fn on_cores(threads: usize, work: impl Fn(usize) + Sync) {
     // With more cores than we may use at once, the first ones may be someone else's.
     let pins = cores.len() == super::cores();
     thread::scope(|scope| {
-        for index in 0..threads {
+        let spawn = |index: usize| {
             let (work, mut core) = (&work, CpuSet::new());
             core.set(cores[index % cores.len()]);
             scope.spawn(move || {
@@ -144,7 +144,11 @@ pub fn on_cores(threads: usize, work: impl Fn(usize) + Sync) {
                     sched_setaffinity(None, &core).unwrap();
                 }
                 work(index);
-            });
-        }
+            })
+        };
+        // A scope does not wait for thread-local destructors, and TBB's need their pool alive.
+        Vec::from_iter((0..threads).map(spawn))
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
     });
 }
