@@ -1,5 +1,6 @@
 //! A pool's side of its provider: the regions that it holds, their accounts and their limit.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -188,7 +189,13 @@ impl Backing {
 
     #[cold]
     pub(crate) fn tick(&self) {
-        Thread::take_seat();
+        thread_local! {
+            static HAS_TICKED: Cell<bool> = const { Cell::new(false) };
+        }
+        // A first tick may fall on a thread that makes one call, for which a seat would cost more than the call.
+        if HAS_TICKED.replace(true) {
+            Thread::take_seat();
+        }
         if self.schedule.is_due() {
             self.detours.set(detours::SWEEP, true);
         }

@@ -54,8 +54,8 @@ struct Streak {
 #[repr(C)]
 pub(crate) struct Lock<T, const RANK: usize> {
     word: AtomicUsize,
-    value: UnsafeCell<T>,
     streak: UnsafeCell<Streak>,
+    value: UnsafeCell<T>,
 }
 
 // SAFETY: the cells are reached only by the one thread that holds the lock.
