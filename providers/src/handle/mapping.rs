@@ -54,11 +54,11 @@ impl ProviderHandle {
         mapped.map(|()| chunk)
     }
 
-    /// Maps a chunk that [`unmap`](Self::unmap) left; one provider call.
+    /// Maps a chunk that is already charged; one provider call.
     ///
     /// # Safety
     ///
-    /// The range is reserved and unmapped; the chunk is live, of `size` bytes, and not mapped.
+    /// As for [`VirtualMemory::map`](crate::VirtualMemory::map).
     pub unsafe fn map(&self, address: Address, size: u64, chunk: Chunk) -> Result<()> {
         // SAFETY: the caller's promise.
         self.counted(|memory| unsafe { memory.map(address, size, chunk) })
