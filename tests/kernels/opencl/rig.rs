@@ -35,6 +35,10 @@ static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     Program::create_and_build_from_source(&RUNTIME, include_str!("kernels.cl"), "").unwrap()
 });
 
+/// The same for every launch. PoCL 3.1 caches a kernel once for each width of grid, but releases it
+/// by name and group size alone, so it aborts when launches of two widths overlap.
+const WORK_ITEMS: usize = 8;
+
 type SetUsmArgument = unsafe extern "C" fn(cl::cl_kernel, u32, *const c_void) -> i32;
 
 static SET_USM_ARGUMENT: LazyLock<SetUsmArgument> = LazyLock::new(|| {
@@ -154,24 +158,23 @@ impl KernelQueue {
         seed: u32,
         last: &T,
     ) -> Event {
-        let (queue, words) = (self.queue.as_raw(), size as usize / 4);
+        let (queue, words) = (self.queue.as_raw(), size / 4);
         // SAFETY: the arguments are those in `kernels.cl`, and the block has that many words.
         let event = unsafe {
             match self.passes_usm {
                 true => assert_eq!(SET_USM_ARGUMENT(kernel.get(), 0, address.as_ptr()), 0),
                 false => kernel.set_arg_svm_pointer(0, address.as_ptr()).unwrap(),
             }
-            kernel.set_arg(1, &seed).unwrap();
-            kernel.set_arg(2, last).unwrap();
-            // A fixed group size, or PoCL compiles the kernel again for each size of block.
-            let group = if words % 64 == 0 { 64 } else { 1 };
+            kernel.set_arg(1, &words).unwrap();
+            kernel.set_arg(2, &seed).unwrap();
+            kernel.set_arg(3, last).unwrap();
             enqueue::enqueue_nd_range_kernel(
                 queue,
                 kernel.get(),
                 1,
                 ptr::null(),
-                &words,
-                &group,
+                &WORK_ITEMS,
+                &1,
                 0,
                 ptr::null(),
             )
