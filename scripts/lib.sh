@@ -35,23 +35,28 @@ need() {
     done
 }
 
-# run_steps SCRIPT...: runs each one from the repository's root, and ends with a table of results.
-# A step that hangs fails after $USMPOOL_STEP_LIMIT.
+# run_steps SCRIPT...: runs each one from the repository's root, and ends with the last lines of
+# each that failed, and a table of results. A step that hangs fails after $USMPOOL_STEP_LIMIT.
 run_steps() {
-    local step status started passed=0 failed=0 skipped=0 results=()
+    local step status started passed=0 failed=0 skipped=0 results=() log failures=()
     cd "$ROOT" || return
+    log=$(mktemp)
     for step; do
         printf '\n==== %s\n' "${step##*/}"
         status=0 started=$SECONDS
-        timeout --foreground --verbose "${USMPOOL_STEP_LIMIT:-25m}" "$step" || status=$?
+        timeout --foreground --verbose "${USMPOOL_STEP_LIMIT:-25m}" "$step" 2>&1 | tee "$log" || status=$?
         case $status in
         0) status=ok passed=$((passed + 1)) ;;
         "$SKIPPED") status=SKIPPED skipped=$((skipped + 1)) ;;
-        *) status=FAILED failed=$((failed + 1)) ;;
+        *)
+            status=FAILED failed=$((failed + 1))
+            failures+=('' "==== the end of ${step##*/}" "$(tail -n 60 "$log")")
+            ;;
         esac
         results+=("$(printf '%-8s %4d s  %s' "$status" $((SECONDS - started)) "${step##*/}")")
     done
-    printf '%s\n' '' "${results[@]}"
+    rm "$log"
+    printf '%s\n' "${failures[@]}" '' "${results[@]}"
     echo "steps: $passed passed, $failed failed, $skipped skipped"
     ((failed == 0))
 }
