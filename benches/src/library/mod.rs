@@ -70,6 +70,11 @@ pub trait Pool: Sync {
     fn allocate_zeroed(&self, size: usize) -> Block;
     fn reallocate(&self, block: Block, size: usize) -> Block;
     fn free(&self, block: Block);
+    /// A block that is freed when dropped.
+    #[inline]
+    fn allocate_owned(&self, size: usize) -> impl Sized {
+        OwnedBlock(self, self.allocate(size))
+    }
     /// Frees without naming the pool.
     fn free_by_address(&self, block: Block);
     fn usable_size(&self, block: Block) -> usize;
@@ -80,6 +85,15 @@ pub trait Pool: Sync {
     /// Reads the bytes in use by a ctl path.
     fn used_bytes(&self) -> u64;
     fn trim(&self);
+}
+
+struct OwnedBlock<'a, P: Pool + ?Sized>(&'a P, Block);
+
+impl<P: Pool + ?Sized> Drop for OwnedBlock<'_, P> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.free(self.1);
+    }
 }
 
 /// A pool whose blocks can be shared between processes.

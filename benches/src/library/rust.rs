@@ -86,6 +86,11 @@ impl Pool for PoolHandle {
     }
 
     #[inline]
+    fn allocate_owned(&self, size: usize) -> impl Sized {
+        PoolHandle::allocate(self, size as u64).unwrap()
+    }
+
+    #[inline]
     fn free_by_address(&self, block: Block) {
         // SAFETY: no workload touches a block, and `self` keeps the pool alive.
         unsafe { usmpool::free(block) }.unwrap();

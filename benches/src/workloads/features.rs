@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::thread;
 
 use super::Cases;
-use super::script::{Script, Shape, churn, free_all, replace};
+use super::script::{Script, Shape, churn, churn_owned, free_all, replace};
 use super::small::{FEW, MANY, find_pools};
 use crate::case::{Group, Summary};
 use crate::library::{Kind, Library, Memory, Pool, Sharing};
@@ -60,6 +60,14 @@ pub fn allocation<L: Library>(cases: &mut Cases<L>) {
         }
         for (name, shape) in [("medium", MEDIUM), ("large", LARGE)] {
             cases.on_pool(format!("{pool_name}-{name}"), kind, shape, churn_alone);
+        }
+        for (name, threads) in [("owned", 1), ("owned-two-threads", 2)] {
+            cases.on_pool(
+                format!("{pool_name}-{name}"),
+                kind,
+                FEW,
+                move |pool, shape, meter| churn_owned(pool, shape, threads, meter),
+            );
         }
         // What Unified Runtime does around each free.
         cases.on_pool(

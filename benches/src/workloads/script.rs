@@ -107,19 +107,36 @@ pub fn replace<P: Pool>(
 /// On each of `threads` threads with a population of its own, each step frees a random live block
 /// and allocates another.
 pub fn churn(pool: &impl Pool, shape: Shape, threads: usize, meter: &Meter) {
-    let barrier = Barrier::new(threads);
-    let work = |index| {
-        let script = Script::new(shape, index as u64);
+    on_threads(shape, threads, |script, meet| {
         let mut blocks = script.fill(pool);
-        let step = |slot: usize, size| {
+        script.play(meter, 2, meet, |slot, size| {
             pool.free(blocks[slot]);
             blocks[slot] = pool.allocate(size);
-        };
-        script.play(meter, 2, || _ = barrier.wait(), step);
-        // Cleaning up must not disturb a thread that is still measured.
-        barrier.wait();
+        });
+        meet();
         free_all(pool, blocks);
-    };
+    });
+}
+
+/// The same with blocks that free themselves.
+pub fn churn_owned(pool: &impl Pool, shape: Shape, threads: usize, meter: &Meter) {
+    on_threads(shape, threads, |script, meet| {
+        let sizes = script.first_sizes.iter();
+        let mut blocks =
+            Vec::from_iter(sizes.map(|&size| Some(pool.allocate_owned(size as usize))));
+        script.play(meter, 2, meet, |slot, size| {
+            blocks[slot] = None;
+            blocks[slot] = Some(pool.allocate_owned(size));
+        });
+        meet();
+    });
+}
+
+/// Gives each thread a script, and a way to wait for the others: before it measures, and before its
+/// cleaning up could disturb them.
+fn on_threads(shape: Shape, threads: usize, work: impl Fn(Script, &dyn Fn()) + Sync) {
+    let barrier = Barrier::new(threads);
+    let work = |index| work(Script::new(shape, index as u64), &|| _ = barrier.wait());
     match threads {
         1 => work(0),
         _ => on_cores(threads, work),
