@@ -1,14 +1,17 @@
 //! The safe way to hold memory.
 
+use std::fmt;
+
 use usmpool_providers::{Address, EventHandle, Result, StreamHandle};
 
 use crate::PoolHandle;
+use crate::front::Front;
+use crate::keeper::Hold;
 
 /// A block that is freed when dropped, and keeps its pool alive until then.
-#[derive(Debug)]
 pub struct Block {
     /// `None` once the block has been given up.
-    pool: Option<PoolHandle>,
+    pool: Option<Hold>,
     address: Address,
     size: u64,
     align: u64,
@@ -35,7 +38,7 @@ impl PoolHandle {
     #[inline]
     fn own(&self, address: Address, size: u64, align: u64) -> Block {
         Block {
-            pool: Some(self.clone()),
+            pool: Some(self.0.hold.clone()),
             address,
             size,
             align,
@@ -63,9 +66,9 @@ impl Block {
     /// Changes the size and keeps the contents and the alignment, where the host can touch the memory.
     /// The address may change. After an error the block is as it was.
     pub fn resize(&mut self, size: u64) -> Result<()> {
-        if let Some(pool) = &self.pool {
+        if let Some(hold) = &self.pool {
             // SAFETY: this value owns the block.
-            self.address = unsafe { pool.reallocate_aligned(self.address, size, self.align) }?;
+            self.address = unsafe { hold.keeper.front.reallocate(self.address, size, self.align) }?;
             self.size = size;
         }
         Ok(())
@@ -79,21 +82,25 @@ impl Block {
 
     /// Frees the block once the work given to `stream` so far has finished.
     pub fn free_on(mut self, stream: &StreamHandle) -> Result<()> {
-        // SAFETY: this value owned the block.
-        self.give_up(|pool, address| unsafe { pool.free_on(address, stream) })
+        self.give_up(|pool, address| pool.free_on(address, stream))
     }
 
     /// Frees the block once `event` has completed.
     pub fn free_after(mut self, event: EventHandle) -> Result<()> {
-        // SAFETY: this value owned the block.
-        self.give_up(|pool, address| unsafe { pool.free_after(address, event) })
+        self.give_up(|pool, address| pool.free_after(address, event))
     }
 
     #[inline]
-    fn give_up(&mut self, free: impl FnOnce(&PoolHandle, Address) -> Result<()>) -> Result<()> {
+    fn give_up(&mut self, free: impl FnOnce(&Front, Address) -> Result<()>) -> Result<()> {
         self.pool
             .take()
-            .map_or(Ok(()), |pool| free(&pool, self.address))
+            .map_or(Ok(()), |hold| free(&hold.keeper.front, self.address))
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "block of {} bytes at {}", self.size, self.address)
     }
 }
 

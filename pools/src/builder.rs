@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::fmt;
-use std::mem::ManuallyDrop;
+
 use std::str::FromStr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
@@ -16,7 +16,7 @@ use crate::arena::{self, Arena, Store};
 use crate::disjoint::{self, Disjoint};
 use crate::front::Front;
 use crate::gate::Gate;
-use crate::handle::Keeper;
+
 use crate::proxy::Proxy;
 use crate::slab::Quick;
 use crate::{ArenaParams, Backing, Clock, DEFAULT_DECAY, DisjointParams, Pool, PoolHandle};
@@ -261,19 +261,12 @@ impl PoolBuilder {
         defaults.finish(&*gate)?;
 
         let weak = Arc::downgrade(&gate);
-        let registrations = Some((
+        let registrations = (
             self.provider.register(weak.clone()),
             usmpool_ctl::register(POOL, kind, name, id, weak),
-        ));
-        let handle = PoolHandle(Arc::new(Keeper {
-            front: ManuallyDrop::new(front),
-            gate,
-            registrations,
-        }));
-        handle
-            .backing()
-            .identity
-            .open(handle.front(), Arc::downgrade(&handle.0));
+        );
+        let handle = PoolHandle::first(front, gate, registrations);
+        handle.backing().identity.open(&handle);
         handle.front().follow_observer();
         Ok(handle)
     }

@@ -3,8 +3,10 @@
 use usmpool_providers::{Address, Error, Result};
 
 use crate::PoolHandle;
-use crate::detours::OF_FREE;
+use crate::detours::{OF_ALLOCATE, OF_FREE};
+use crate::front::Front;
 use crate::heap::GRANULE;
+use crate::pool::not_a_block;
 
 /// A block up to this size stays where it is when it shrinks.
 const KEPT_WHOLE: u64 = 32 << 10;
@@ -12,7 +14,7 @@ const KEPT_WHOLE: u64 = 32 << 10;
 impl PoolHandle {
     /// Allocates a block of zeros, where the host can touch the memory.
     pub fn allocate_zeroed_raw(&self, size: u64, align: u64) -> Result<Address> {
-        self.require_host_access("zeroed allocation")?;
+        self.front().require_host_access("zeroed allocation")?;
         let address = self.allocate_raw(size, align)?;
         if !(self.provider().info().zeroed && self.front().pool.passes_through(address)) {
             // SAFETY: the block is new, at least that long, and the host can touch it.
@@ -27,38 +29,37 @@ impl PoolHandle {
     /// # Safety
     ///
     /// As for [`free`](Self::free).
+    #[inline]
     pub unsafe fn reallocate(&self, address: Address, size: u64) -> Result<Address> {
         // SAFETY: the caller's promise.
-        unsafe { self.reallocate_aligned(address, size, 0) }
+        unsafe { self.front().reallocate(address, size, 0) }
     }
+}
 
-    pub(crate) unsafe fn reallocate_aligned(
-        &self,
-        address: Address,
-        size: u64,
-        align: u64,
-    ) -> Result<Address> {
+impl Front {
+    /// # Safety
+    ///
+    /// As for [`PoolHandle::free`].
+    pub unsafe fn reallocate(&self, address: Address, size: u64, align: u64) -> Result<Address> {
         self.require_host_access("reallocation")?;
-        let old_size = self.usable_size(address)?;
-        let (front, shrinks) = (self.front(), size <= old_size && size != 0);
+        let old_size = self
+            .pool
+            .usable_size(address)
+            .ok_or_else(|| not_a_block(address))?;
+        let shrinks = size <= old_size && size != 0;
         // Moving a small block to a smaller class would cost more than it saves.
         let stays = shrinks && (size > old_size / 2 || old_size <= KEPT_WHOLE);
         let resizes = || {
             old_size >= GRANULE
-                && front.is_routine(size, 0, OF_FREE)
-                && front.pool.resize(address, size)
+                && self.is_routine(size, 0, OF_FREE)
+                && self.pool.resize(address, size)
         };
-        if stays || resizes() || (shrinks && front.pool.block_size(size, align) >= old_size) {
+        if stays || resizes() || (shrinks && self.pool.block_size(size, align) >= old_size) {
             return Ok(address);
         }
-        // A small block that grows is likely to grow again.
-        let roomy = size
-            .checked_next_power_of_two()
-            .filter(|&roomy| size > old_size && front.quick.class_for(roomy, align).is_some());
-        let moved = match roomy.map(|roomy| self.allocate_raw(roomy, align)) {
-            Some(Ok(moved)) => moved,
-            Some(Err(error)) if !error.is_out_of_memory() => return Err(error),
-            _ => self.allocate_raw(size, align)?,
+        let moved = match size > old_size {
+            true => self.allocate_growing(size, align)?,
+            false => self.allocate(size, align)?,
         };
         // SAFETY: both blocks are live, distinct and long enough, and the host can touch them. Then the
         // caller gives up the old one; if that fails, nobody has seen the new one.
@@ -71,9 +72,29 @@ impl PoolHandle {
         Ok(moved)
     }
 
+    /// A block that grows is likely to grow again. So a small one gets a roomy class, and a large one a
+    /// place with free memory behind it.
+    #[inline]
+    fn allocate_growing(&self, size: u64, align: u64) -> Result<Address> {
+        let roomy = size.checked_next_power_of_two().unwrap_or(size);
+        if self.quick.class_for(roomy, align).is_some() {
+            match self.allocate(roomy, align) {
+                Err(error) if error.is_out_of_memory() => {}
+                outcome => return outcome,
+            }
+        } else if self.is_routine(size, align, OF_ALLOCATE)
+            && let Some((heap, request)) = self.heap_request(size, align)
+            && let Some(block) = heap.reuse_with_room(&request)
+        {
+            self.backing.note_allocated(block.size);
+            return Ok(block.address);
+        }
+        self.allocate(size, align)
+    }
+
     #[inline]
     fn require_host_access(&self, feature: &str) -> Result<()> {
-        let info = self.provider().info();
+        let info = self.backing.provider().info();
         match info.host_accessible {
             true => Ok(()),
             false => Err(Error::unsupported(

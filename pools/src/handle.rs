@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt;
-use std::mem::ManuallyDrop;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -11,8 +11,7 @@ use usmpool_ctl::Node;
 use usmpool_providers::{Address, Error, ErrorKind, ProviderHandle, Result};
 
 use crate::front::Front;
-use crate::gate::Gate;
-use crate::lock::Patience;
+use crate::keeper::Handles;
 use crate::pool::not_a_block;
 use crate::{Backing, BucketStats, Leak, Pool, PoolStats, Range};
 
@@ -21,32 +20,7 @@ use crate::{Backing, BucketStats, Leak, Pool, PoolStats, Range};
 ///
 /// Sizes are in bytes and never zero. An alignment is a power of two, or zero for the pool's default.
 #[derive(Clone)]
-pub struct PoolHandle(pub(crate) Arc<Keeper>);
-
-/// Owns a pool for its users. ctl and the budget only visit, so the pool ends on its last user's thread,
-/// before that user goes on to destroy the context.
-pub(crate) struct Keeper {
-    pub front: ManuallyDrop<Arc<Front>>,
-    pub gate: Arc<Gate>,
-    pub registrations: Option<(usmpool_providers::Registration, usmpool_ctl::Registration)>,
-}
-
-impl Drop for Keeper {
-    fn drop(&mut self) {
-        self.front.backing.identity.close();
-        self.registrations = None;
-        // SAFETY: the field is not used again.
-        let mut shared = unsafe { ManuallyDrop::take(&mut self.front) };
-        let mut patience = Patience::default();
-        while let Err(visited) = Arc::try_unwrap(shared) {
-            if Gate::is_visiting() {
-                return;
-            }
-            shared = visited;
-            patience.wait();
-        }
-    }
-}
+pub struct PoolHandle(pub(crate) Arc<Handles>);
 
 impl PoolHandle {
     #[inline(always)]
@@ -219,7 +193,7 @@ impl PoolHandle {
 
     /// This pool's part of the ctl tree.
     pub fn ctl(&self) -> &dyn Node {
-        &*self.0.gate
+        &*self.0.hold.keeper.gate
     }
 
     /// Checks the pool's invariants, while no other call is in progress.
@@ -236,14 +210,16 @@ impl PoolHandle {
                 "the pool has other handles or blocks, and lives until they are dropped",
             )
         };
-        let keeper = Arc::try_unwrap(self.0).map_err(shared)?;
+        let keeper = Arc::clone(&self.0.hold.keeper);
+        drop(self);
+        let keeper = Arc::try_unwrap(keeper).map_err(shared)?;
         Ok(keeper.front.leak())
     }
 }
 
 impl PartialEq for PoolHandle {
     fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+        Arc::ptr_eq(&self.0.front, &other.0.front)
     }
 }
 

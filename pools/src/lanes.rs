@@ -7,8 +7,8 @@
 #![forbid(unsafe_code)]
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::{Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
 use std::sync::{LazyLock, Mutex, OnceLock};
 
 use crossbeam_utils::CachePadded;
@@ -25,7 +25,7 @@ const RESIGNATION: u32 = 1 << 14;
 /// Held while a lane is made, so that a fork can find them all.
 pub(crate) static ADDING: Mutex<()> = Mutex::new(());
 
-/// The most lanes that a pool has on this machine: twice its cores, from 8 to 256.
+/// The most lanes that a pool can have on this machine: twice its cores, from 8 to 256.
 pub fn lane_count() -> usize {
     static COUNT: LazyLock<usize> =
         LazyLock::new(|| (2 * os::processor_count()).clamp(8, MOST_LANES));
@@ -38,6 +38,8 @@ pub(crate) struct Lane {
     pub home: u64,
     pub ledger: Ledger,
     pub cache: Lock<Cache, LANE>,
+    /// Owning blocks made here less those dropped here. Written under the lock of `cache`.
+    pub holds: AtomicI64,
     pub mail: Mail,
 }
 
@@ -55,6 +57,8 @@ pub(crate) struct Lanes {
     pool: u64,
     /// One more than the highest number of a lane.
     bound: AtomicUsize,
+    /// The most lanes that the pool may have.
+    most: AtomicUsize,
     lanes: [OnceLock<Box<Lane>>; MOST_LANES],
 }
 
@@ -64,8 +68,24 @@ impl Lanes {
             totals: Totals::new().into(),
             pool,
             bound: 0.into(),
+            most: lane_count().into(),
             lanes: [const { OnceLock::new() }; _],
         }
+    }
+
+    pub fn most(&self) -> usize {
+        self.most.load(Relaxed)
+    }
+
+    /// Before the pool is used.
+    pub fn set_most(&self, most: usize) {
+        self.most.store(most, Relaxed);
+    }
+
+    /// The number of the calling thread's lane.
+    pub fn own_number(&self) -> usize {
+        let (number, most) = (usize::from(Thread::current().lane), self.most());
+        if number < most { number } else { number % most }
     }
 
     /// The calling thread's lane, if it can be locked through its bias.
@@ -88,7 +108,7 @@ impl Lanes {
             /// For how many more calls this thread waits for its lane, having found every lane busy.
             static RESIGNED: Cell<u32> = const { Cell::new(0) };
         }
-        let start = usize::from(Thread::current().lane);
+        let start = self.own_number();
         let mut number = start;
         loop {
             let lane = self.lane(number);
@@ -99,7 +119,7 @@ impl Lanes {
                 RESIGNED.set(calls);
                 return (lane, lane.cache.lock());
             }
-            number = (number + 1) % lane_count();
+            number = (number + 1) % self.most();
             Thread::move_to(number);
             if number == start {
                 RESIGNED.set(RESIGNATION);
@@ -123,6 +143,7 @@ impl Lanes {
                 home: self.pool << LANE_BITS | number as u64,
                 ledger: Ledger::default(),
                 cache: Lock::default(),
+                holds: 0.into(),
                 mail: Mail::default(),
             })
         });
@@ -152,6 +173,17 @@ impl Lanes {
             let _locked = lane.cache.visit();
             lane.ledger.settle(&self.totals);
         }
+    }
+
+    /// The sum of the lanes' holds. Whoever locks a lane after this sees what the caller wrote before.
+    pub fn holds(&self) -> i64 {
+        // That goes for lanes made later, too.
+        drop(crate::owner::locked(&ADDING));
+        let holds = |lane: &Lane| {
+            let _locked = lane.cache.visit();
+            lane.holds.load(Relaxed)
+        };
+        self.iter().map(holds).sum()
     }
 
     pub fn usage(&self) -> Usage {

@@ -21,6 +21,7 @@ mod gate;
 mod handle;
 mod heap;
 pub mod ipc;
+mod keeper;
 mod lanes;
 mod ledger;
 mod lock;

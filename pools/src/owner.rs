@@ -2,13 +2,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicPtr, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crossbeam_utils::atomic::AtomicCell;
 use usmpool_providers::{Address, Error, ErrorKind, MemoryKind, ProviderInfo, Result};
 
 use crate::front::Front;
-use crate::handle::Keeper;
+use crate::keeper::WeakHandle;
 use crate::map::{REGIONS, Region, Span};
 use crate::{PoolHandle, Range};
 
@@ -20,7 +20,7 @@ pub(crate) struct Identity {
     kind: AtomicCell<MemoryKind>,
     space: AtomicU64,
     front: AtomicPtr<Front>,
-    keeper: Mutex<Weak<Keeper>>,
+    handle: Mutex<WeakHandle>,
 }
 
 static SPARE: Mutex<Vec<&'static Identity>> = Mutex::new(Vec::new());
@@ -41,7 +41,7 @@ impl Identity {
                 kind: kind.into(),
                 space: 0.into(),
                 front: AtomicPtr::default(),
-                keeper: Mutex::default(),
+                handle: Mutex::default(),
             }));
             locked(&ALL).push(identity);
             identity
@@ -64,15 +64,15 @@ impl Identity {
         self.space.load(Relaxed)
     }
 
-    pub fn open(&self, front: &Front, keeper: Weak<Keeper>) {
-        *locked(&self.keeper) = keeper;
+    pub fn open(&self, pool: &PoolHandle) {
+        *locked(&self.handle) = pool.downgrade();
         self.front
-            .store(std::ptr::from_ref(front).cast_mut(), Release);
+            .store(std::ptr::from_ref(pool.front()).cast_mut(), Release);
     }
 
     pub fn close(&self) {
         self.front.store(std::ptr::null_mut(), Release);
-        *locked(&self.keeper) = Weak::new();
+        *locked(&self.handle) = WeakHandle::default();
     }
 
     /// Once no span names it.
@@ -90,7 +90,7 @@ pub(crate) unsafe fn pause(pause: &mut crate::fork::Pause) -> Vec<&'static Front
     pause.keep(locked(&SPARE));
     let all = locked(&ALL);
     let open = Vec::from_iter(all.iter().filter_map(|&identity| {
-        pause.keep(locked(&identity.keeper));
+        pause.keep(locked(&identity.handle));
         // SAFETY: a pool is dropped only after `close`, which clears this and then takes that lock.
         unsafe { identity.front.load(Acquire).as_ref() }
     }));
@@ -101,8 +101,7 @@ pub(crate) unsafe fn pause(pause: &mut crate::fork::Pause) -> Vec<&'static Front
 pub(crate) fn open_pools() -> Vec<PoolHandle> {
     locked(&ALL)
         .iter()
-        .filter_map(|identity| locked(&identity.keeper).upgrade())
-        .map(PoolHandle)
+        .filter_map(|identity| locked(&identity.handle).upgrade())
         .collect()
 }
 
@@ -146,7 +145,7 @@ impl Owner {
 
     /// A handle of the pool, unless it is being destroyed.
     pub fn pool(self) -> Option<PoolHandle> {
-        locked(&self.identity.keeper).upgrade().map(PoolHandle)
+        locked(&self.identity.handle).upgrade()
     }
 }
 

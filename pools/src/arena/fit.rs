@@ -129,18 +129,11 @@ impl Contents {
         self.take_usual(&Fit::usual(size, own), state)
     }
 
+    /// Allocates at the start of the best place for `room` bytes.
     #[inline(never)]
-    pub fn take_any(&mut self, fit: &Fit, state: u8) -> Option<Range> {
-        let id = self.best(fit)?;
-        Some(
-            self.carve(
-                id,
-                self.heap.extent(id).aligned_start(fit.align),
-                fit,
-                state,
-                |_| (),
-            )
-            .1,
-        )
+    pub fn take_within(&mut self, fit: &Fit, room: u64, state: u8) -> Option<Range> {
+        let id = self.best(&Fit { size: room, ..*fit })?;
+        let start = self.heap.extent(id).aligned_start(fit.align);
+        Some(self.carve(id, start, fit, state, |_| ()).1)
     }
 }

@@ -22,8 +22,7 @@ use usmpool_providers::{Address, Result};
 
 use crate::classes::Classes;
 use crate::heap::GRANULE;
-use crate::lanes::{self, lane_count};
-use crate::lock::Thread;
+use crate::lanes;
 use crate::map::{LENT, LIVE, PARKED, REGIONS};
 use crate::owner::locked;
 use crate::pool::{not_a_block, round_up};
@@ -61,6 +60,9 @@ impl Arena {
 
     pub fn create(backing: Arc<Backing>, mut params: ArenaParams) -> Result<Engine<Self>> {
         params.resolve(backing.provider())?;
+        if let Some(most) = params.lanes {
+            backing.lanes.set_most(most as usize);
+        }
         let smallest = params.min_block.unwrap_or(1);
         let plain = ArenaParams {
             virtual_memory: Some(false),
@@ -128,13 +130,13 @@ impl Arena {
             };
             self.sides.get_or_init(|| {
                 (FIRST_SIDE..)
-                    .take(lane_count() - 1)
+                    .take(self.backing.lanes.most() - 1)
                     .map(side)
                     .map(CachePadded::new)
                     .collect()
             })
         });
-        &sides[usize::from(Thread::current().lane) - 1]
+        &sides[self.backing.lanes.own_number() - 1]
     }
 
     /// Allocates from the user's reserve, for another heap that would have to grow.

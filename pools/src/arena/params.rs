@@ -2,10 +2,11 @@
 
 use std::sync::LazyLock;
 
-use usmpool_ctl::{Bool, Kind, Optional, POOL, Size, Table};
+use usmpool_ctl::{Bool, Count, Kind, Optional, POOL, Size, Table};
 use usmpool_providers::{Error, ErrorKind, ProviderHandle, Result};
 
 use crate::builder::power_of_two;
+use crate::lane_count;
 
 /// The settings of an `arena` pool. None needs tuning; `None` leaves the choice to the pool.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +28,9 @@ pub struct ArenaParams {
     pub whole_allocations: Option<bool>,
     /// Whether idle regions stay when the pool has to grow. It saves driver calls and wastes memory.
     pub keep_regions: bool,
+    /// The most thread caches and heaps. Fewer hold less, and make busy threads wait. By default and
+    /// at most, [`lane_count`].
+    pub lanes: Option<u64>,
 }
 
 impl ArenaParams {
@@ -39,6 +43,13 @@ impl ArenaParams {
             1 << 30,
         )?;
         power_of_two("chunk_size", self.chunk_size.unwrap_or(1), 1 << 30)?;
+        if self.lanes == Some(0) {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "lanes is 0; a pool needs at least one",
+            ));
+        }
+        self.lanes = Some(self.lanes.unwrap_or(u64::MAX).min(lane_count() as u64));
         // A reserved range is aligned no further than the granularity.
         let plain_only = *self.whole_allocations.get_or_insert(info.whole_allocations)
             || self.exportable
@@ -60,13 +71,68 @@ impl ArenaParams {
 
 pub(crate) static PARAMS: LazyLock<Table<ArenaParams>> = LazyLock::new(|| {
     Table::<ArenaParams>::new()
-        .param("params.virtual_memory", Optional(Bool), "Whether large blocks lie in one reserved range, backed chunk by chunk. By default on CUDA.", |p| p.virtual_memory, |p, v| p.virtual_memory = v)
-        .param("params.exportable", Bool, "Whether blocks must be fit for IPC, which rules out virtual memory.", |p| p.exportable, |p, v| p.exportable = v)
-        .param("params.chunk_size", Optional(Size), "Size of a chunk of virtual memory. By default 32 MiB, 16 MiB with streams, or less under a small limit.", |p| p.chunk_size, |p, v| p.chunk_size = v)
-        .param("params.region_size", Optional(Size), "The least that the pool asks of the provider. By default from 2 to 64 MiB, as it grows.", |p| p.region_size, |p, v| p.region_size = v)
-        .param("params.min_block", Optional(Size), "Smallest block and default alignment. By default the provider's smallest independent block.", |p| p.min_block, |p, v| p.min_block = v)
-        .param("params.whole_allocations", Optional(Bool), "Whether each block has a driver allocation to itself. By default, where the driver migrates allocations whole.", |p| p.whole_allocations, |p, v| p.whole_allocations = v)
-        .param("params.keep_regions", Bool, "Whether idle regions stay when the pool has to grow.", |p| p.keep_regions, |p, v| p.keep_regions = v)
+        .param(
+            "params.virtual_memory",
+            Optional(Bool),
+            "Whether large blocks lie in one reserved range, backed chunk by chunk. By \
+             default on CUDA.",
+            |p| p.virtual_memory,
+            |p, v| p.virtual_memory = v,
+        )
+        .param(
+            "params.exportable",
+            Bool,
+            "Whether blocks must be fit for IPC, which rules out virtual memory.",
+            |p| p.exportable,
+            |p, v| p.exportable = v,
+        )
+        .param(
+            "params.chunk_size",
+            Optional(Size),
+            "Size of a chunk of virtual memory. By default 32 MiB, 16 MiB with streams, or \
+             less under a small limit.",
+            |p| p.chunk_size,
+            |p, v| p.chunk_size = v,
+        )
+        .param(
+            "params.region_size",
+            Optional(Size),
+            "The least that the pool asks of the provider. By default from 2 to 64 MiB, as \
+             it grows.",
+            |p| p.region_size,
+            |p, v| p.region_size = v,
+        )
+        .param(
+            "params.min_block",
+            Optional(Size),
+            "Smallest block and default alignment. By default the provider's smallest \
+             independent block.",
+            |p| p.min_block,
+            |p, v| p.min_block = v,
+        )
+        .param(
+            "params.whole_allocations",
+            Optional(Bool),
+            "Whether each block has a driver allocation to itself. By default, where the \
+             driver migrates allocations whole.",
+            |p| p.whole_allocations,
+            |p, v| p.whole_allocations = v,
+        )
+        .param(
+            "params.keep_regions",
+            Bool,
+            "Whether idle regions stay when the pool has to grow.",
+            |p| p.keep_regions,
+            |p, v| p.keep_regions = v,
+        )
+        .param(
+            "params.lanes",
+            Optional(Count),
+            "The most thread caches and heaps. By default and at most, twice the cores, \
+             from 8 to 256.",
+            |p| p.lanes,
+            |p, v| p.lanes = v,
+        )
 });
 
 usmpool_ctl::declare!(Kind::new(POOL, "arena", || PARAMS.list()));

@@ -144,7 +144,7 @@ impl Store {
     /// Whether the calling thread should take its plain allocations to a side heap.
     #[inline(always)]
     pub fn turns_away(&self) -> bool {
-        self.collisions.load(Relaxed) >= CROWD && Thread::current().lane != 0
+        self.collisions.load(Relaxed) >= CROWD && self.backing.lanes.own_number() != 0
     }
 
     /// A crowd is not forgotten, since the side heaps keep it from showing.
@@ -178,8 +178,22 @@ impl Store {
         ) {
             (false, CLEAN) => contents.take_clean(request.size.max(GRANULE), request.state),
             (false, own) => contents.take_own(request.size.max(GRANULE), request.state, own),
-            (true, _) => contents.take_any(&self.fit(request), request.state),
+            (true, _) => {
+                let fit = self.fit(request);
+                contents.take_within(&fit, fit.size, request.state)
+            }
         }
+    }
+
+    /// Allocates where the block could double without moving, if the heap has such a place.
+    pub fn reuse_with_room(&self, request: &Request) -> Option<Range> {
+        if self.whole || self.turns_away() {
+            return None;
+        }
+        let fit = self.fit(request);
+        self.contents
+            .lock()
+            .take_within(&fit, 2 * fit.size, request.state)
     }
 
     /// Allocates from a run of free extents whose marks differ. The pending extents of a label that

@@ -44,7 +44,6 @@ impl PoolHandle {
     /// [`record_use`](Self::record_use).
     #[inline]
     pub unsafe fn free_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
-        self.front().tell_freed(address, Some(stream));
         self.front().free_on(address, stream)
     }
 
@@ -56,7 +55,6 @@ impl PoolHandle {
     /// The caller owns the block, and nothing uses it after the event but streams named to
     /// [`record_use`](Self::record_use).
     pub unsafe fn free_after(&self, address: Address, event: EventHandle) -> Result<()> {
-        self.front().tell_freed(address, None);
         self.front().free_after(address, event)
     }
 

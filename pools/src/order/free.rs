@@ -38,6 +38,7 @@ impl Front {
     /// Frees a block once the work given to `stream` so far has finished.
     #[inline]
     pub fn free_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+        self.tell_freed(address, Some(stream));
         if self.backing.detours.any(CAPTURING | WATCHED) && self.is_watched(address) {
             return self.hold(address, Some(stream), Vec::new());
         }
@@ -135,6 +136,7 @@ impl Front {
 
     /// Frees a block once `event` has completed.
     pub fn free_after(&self, address: Address, event: EventHandle) -> Result<()> {
+        self.tell_freed(address, None);
         self.hold(address, None, vec![Wait::Event(event)])?;
         // Someone who only frees must not make limbo grow without end.
         self.poll_limbo(true);

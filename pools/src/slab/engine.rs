@@ -12,7 +12,7 @@ use super::cache::{Cache, Class, Posted, SlabSpan, shelf_capacity};
 use super::mail::{MAIL_BYTES, announce};
 use super::quick::{Quick, block_starting, change_own};
 use crate::classes::{Classes, padded};
-use crate::lanes::{Lane, lane_count};
+use crate::lanes::Lane;
 use crate::lock::{Guard, Thread};
 use crate::map::{FREE, LIVE, SLABS};
 use crate::pool::not_a_block;
@@ -302,7 +302,7 @@ impl<S: SlabSource> Engine<S> {
     pub fn cache_bound(&self) -> u64 {
         let sizes = (0..self.table.len()).map(|class| self.classes.size(class));
         let shelves: u64 = sizes.map(|size| shelf_capacity(size) as u64 * size).sum();
-        lane_count() as u64 * (shelves + MAIL_BYTES + 2 * self.largest)
+        self.backing.lanes.most() as u64 * (shelves + MAIL_BYTES + 2 * self.largest)
     }
 
     /// Adds the small classes to the source's statistics.

@@ -55,6 +55,19 @@ fn a_thread_that_meets_another_moves_to_the_next_free_lane_and_stays() {
 }
 
 #[test]
+fn threads_share_the_lanes_that_a_pool_is_allowed() {
+    let pool = arena("params.lanes=2");
+    let live = [0, 1, 2, 5].map(|lane| blocks_in(lane, &pool, 10, 512));
+    assert_eq!(pool.backing().lanes.iter().count(), 2);
+    assert_eq!(
+        pool.thread_cache_bound() / 2,
+        arena("").thread_cache_bound() / lane_count() as u64
+    );
+    drop(live);
+    pool.check().unwrap();
+}
+
+#[test]
 fn blocks_freed_elsewhere_go_home_in_batches() {
     for (size, batch) in [(512, 64), (32 * KIB, 8)] {
         let pool = arena("");

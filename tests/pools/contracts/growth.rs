@@ -26,6 +26,20 @@ fn small_requests_share_a_region_and_large_ones_get_whole_pages() {
 }
 
 #[test]
+fn a_large_block_that_moves_to_grow_can_double_where_it_lands() {
+    let pool = PoolHandle::arena(&discovery::open("host").unwrap()).unwrap();
+    churn(&pool, 1, 64 * MIB);
+    let [mut growing, _wall, snug_hole, _another] =
+        [1, 1, 2, 1].map(|size| pool.allocate(size * MIB).unwrap());
+    drop(snug_hole);
+    growing.resize(2 * MIB).unwrap();
+    let landed = growing.address();
+    assert_eq!(pool.usable_size(landed).unwrap(), 2 * MIB);
+    growing.resize(4 * MIB).unwrap();
+    assert_eq!((growing.address(), pool.stats().held), (landed, 64 * MIB));
+}
+
+#[test]
 fn idle_regions_go_before_the_pool_passes_its_peak_unless_they_are_kept_or_reserved() {
     for (config, reserves, held) in [
         ("", false, 20),

@@ -1,0 +1,255 @@
+//! What keeps a pool alive: its handles, and its owning blocks.
+//!
+//! One reference count for all blocks would be a cache line that every thread writes to. So while the
+//! pool has a handle, each lane counts the blocks made and dropped in it. The last handle gathers those
+//! counts into one, and whoever takes that to zero ends the pool.
+
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::{Arc, Weak};
+
+use crate::PoolHandle;
+use crate::front::Front;
+use crate::gate::Gate;
+use crate::lock::Patience;
+
+/// Keeps the count from reaching zero before the lanes' parts are in it.
+const UNGATHERED: i64 = 1 << 62;
+
+type Registrations = (usmpool_providers::Registration, usmpool_ctl::Registration);
+
+/// Owns a pool for its users. ctl and the budget only visit, so the pool ends on its last user's thread,
+/// before that user goes on to destroy the context.
+pub(crate) struct Keeper {
+    pub front: ManuallyDrop<Arc<Front>>,
+    pub gate: Arc<Gate>,
+    registrations: Option<Registrations>,
+    /// Whether the lanes have stopped counting.
+    gathered: AtomicBool,
+    /// With the lanes' counts, the number of joint holds.
+    joint_holds: AtomicI64,
+}
+
+impl Keeper {
+    /// Counts joint holds in the caller's lane, unless the counts have been gathered.
+    #[inline(always)]
+    fn count_in_lane(&self, change: i64) -> bool {
+        if self.gathered.load(Relaxed) {
+            return false;
+        }
+        let (lane, _locked) = self.front.backing.lanes.enter();
+        // `gather` sets the flag and then takes this lock, so it sees the count or we see the flag.
+        let counts = !self.gathered.load(Relaxed);
+        if counts {
+            lane.holds.store(lane.holds.load(Relaxed) + change, Relaxed);
+        }
+        counts
+    }
+
+    fn gather(&self) {
+        self.gathered.store(true, Relaxed);
+        let in_lanes = self.front.backing.lanes.holds();
+        self.joint_holds.fetch_add(in_lanes - UNGATHERED, AcqRel);
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.front.backing.identity.close();
+        self.registrations = None;
+        // SAFETY: the field is not used again.
+        let mut shared = unsafe { ManuallyDrop::take(&mut self.front) };
+        let mut patience = Patience::default();
+        while let Err(visited) = Arc::try_unwrap(shared) {
+            if Gate::is_visiting() {
+                return;
+            }
+            shared = visited;
+            patience.wait();
+        }
+    }
+}
+
+/// Keeps a pool alive.
+pub(crate) struct Hold {
+    pub keeper: ManuallyDrop<Arc<Keeper>>,
+    /// All joint holds together own one reference. Any other hold has its own.
+    joint: bool,
+}
+
+impl Hold {
+    fn separate(keeper: Arc<Keeper>) -> Self {
+        Self {
+            keeper: ManuallyDrop::new(keeper),
+            joint: false,
+        }
+    }
+}
+
+impl Clone for Hold {
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        if !self.keeper.count_in_lane(1) {
+            return Self::separate(Arc::clone(&self.keeper));
+        }
+        Self {
+            // SAFETY: the first handle's hold is joint, and lasts until the lanes are gathered. The
+            // count above came before that, so the joint reference lasts until this copy is dropped.
+            keeper: unsafe { std::ptr::read(&self.keeper) },
+            joint: true,
+        }
+    }
+}
+
+impl Drop for Hold {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let is_last =
+            || !self.keeper.count_in_lane(-1) && self.keeper.joint_holds.fetch_sub(1, AcqRel) == 1;
+        if !self.joint || is_last() {
+            // SAFETY: the reference is this hold's alone by now, and the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.keeper) }
+        }
+    }
+}
+
+/// What the clones of a handle share.
+pub(crate) struct Handles {
+    /// Saves each call a step. It is dropped before the hold, so the keeper's is the last.
+    pub front: Arc<Front>,
+    pub hold: Hold,
+}
+
+impl Drop for Handles {
+    fn drop(&mut self) {
+        // Handles found later, from a block, have a separate hold.
+        if self.hold.joint {
+            self.hold.keeper.gather();
+        }
+    }
+}
+
+impl PoolHandle {
+    pub(crate) fn first(front: Arc<Front>, gate: Arc<Gate>, registrations: Registrations) -> Self {
+        let keeper = Arc::new(Keeper {
+            front: ManuallyDrop::new(front),
+            gate,
+            registrations: Some(registrations),
+            gathered: false.into(),
+            joint_holds: (UNGATHERED + 1).into(),
+        });
+        Self::through(Hold {
+            keeper: ManuallyDrop::new(keeper),
+            joint: true,
+        })
+    }
+
+    fn through(hold: Hold) -> Self {
+        let front = Arc::clone(&hold.keeper.front);
+        Self(Arc::new(Handles { front, hold }))
+    }
+
+    pub(crate) fn downgrade(&self) -> WeakHandle {
+        WeakHandle {
+            handles: Arc::downgrade(&self.0),
+            keeper: Arc::downgrade(&self.0.hold.keeper),
+        }
+    }
+}
+
+/// Gives a handle for as long as the pool lives, even if only blocks keep it.
+#[derive(Default)]
+pub(crate) struct WeakHandle {
+    handles: Weak<Handles>,
+    keeper: Weak<Keeper>,
+}
+
+impl WeakHandle {
+    pub fn upgrade(&self) -> Option<PoolHandle> {
+        let anew = || Some(PoolHandle::through(Hold::separate(self.keeper.upgrade()?)));
+        self.handles.upgrade().map(PoolHandle).or_else(anew)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Barrier;
+
+    use usmpool_providers::sim::SimDevice;
+    use usmpool_providers::{MemoryKind, ProviderHandle};
+
+    use crate::lock::Thread;
+    use crate::{Block, PoolHandle, lookup};
+
+    fn arena() -> (ProviderHandle, PoolHandle) {
+        let provider = SimDevice::default().handle(MemoryKind::Device).unwrap();
+        let pool = PoolHandle::arena(&provider).unwrap();
+        (provider, pool)
+    }
+
+    #[test]
+    fn the_last_block_ends_the_pool_whichever_lanes_counted_the_others() {
+        let (provider, pool) = arena();
+        let mut blocks = Vec::from_iter((0..4).map(|_| pool.allocate(512).unwrap()));
+        Thread::move_to(1);
+        blocks.truncate(2);
+        drop(pool);
+        Thread::move_to(2);
+        blocks.pop();
+        assert_ne!(provider.stats().allocated, 0);
+        blocks.pop();
+        assert_eq!(provider.stats().allocated, 0);
+    }
+
+    #[test]
+    fn a_pool_that_only_blocks_keep_gives_handles_that_keep_it_too() {
+        let (provider, pool) = arena();
+        let first = pool.allocate(512).unwrap();
+        assert!(pool.close().is_err());
+        let [found, again] = [(); 2].map(|()| lookup(first.address()).unwrap().pool);
+        assert_eq!(found, again);
+        drop((first, again));
+        let second = found.allocate(512).unwrap();
+        drop(found);
+        let found = lookup(second.address()).unwrap().pool;
+        drop(second);
+        assert_ne!(provider.stats().allocated, 0);
+        assert_eq!(found.close().unwrap().blocks, 0);
+        assert_eq!(provider.stats().allocated, 0);
+    }
+
+    #[test]
+    fn blocks_may_come_and_go_while_the_last_handle_is_dropped() {
+        for round in 0..40 {
+            let (provider, pool) = arena();
+            let start = Barrier::new(4);
+            let work = |kept: Block, mut others: Vec<Block>| {
+                start.wait();
+                while let Some(_dropped) = others.pop() {
+                    if others.len().is_multiple_of(64) {
+                        let found = lookup(kept.address()).unwrap().pool;
+                        drop((found.allocate(512).unwrap(), found));
+                    }
+                }
+                kept
+            };
+            let kept = std::thread::scope(|scope| {
+                let workers = [(); 3].map(|()| {
+                    let mut blocks = (0..).map(|_| pool.allocate(512).unwrap());
+                    let kept = blocks.next().unwrap();
+                    let others = blocks.take(round * 40).collect();
+                    scope.spawn(|| work(kept, others))
+                });
+                start.wait();
+                drop(pool);
+                workers.map(|worker| worker.join().unwrap())
+            });
+            for block in kept {
+                assert_ne!(provider.stats().allocated, 0);
+                block.free().unwrap();
+            }
+            assert_eq!(provider.stats().allocated, 0);
+        }
+    }
+}
