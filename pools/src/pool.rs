@@ -79,7 +79,7 @@ pub unsafe trait Pool: Any + Send + Sync {
         self.allocate(size, align)
     }
 
-    /// The usable size that a request would get.
+    /// The usable size that a request would get from new memory.
     fn block_size(&self, size: u64, _align: u64) -> u64 {
         size
     }

@@ -31,6 +31,14 @@ struct Bucket {
     out_peak: u64,
 }
 
+impl Bucket {
+    #[inline]
+    fn count_taken(&mut self) {
+        self.taken += 1;
+        self.out_peak = self.out_peak.max(self.taken.saturating_sub(self.returned));
+    }
+}
+
 /// The buckets of whole slabs. Those of the small classes lend theirs to the slab engine.
 pub(crate) struct Disjoint {
     proxy: Proxy,
@@ -117,45 +125,48 @@ impl Disjoint {
         Some(slab)
     }
 
-    /// An idle slab of the bucket, or a new one.
+    /// An idle slab of the bucket.
     #[inline]
-    fn take(&self, class: usize, size: u64, align: u64, state: u8) -> Result<RegionSpan> {
-        let align = align.max(self.classes.smallest());
+    fn reuse(&self, class: usize, align: u64, state: u8) -> Option<RegionSpan> {
         let mut bucket = self.buckets[class].lock();
-        let slab = match self.take_idle(&mut bucket, align) {
-            Some(slab) => {
-                bucket.reused += 1;
-                slab.detail.state.store(state, Relaxed);
-                slab
-            }
-            None => {
-                drop(bucket);
-                let slab = self.take_new(class, size, align, state)?;
-                bucket = self.buckets[class].lock();
-                slab
-            }
-        };
-        bucket.taken += 1;
-        bucket.out_peak = bucket
-            .out_peak
-            .max(bucket.taken.saturating_sub(bucket.returned));
-        Ok(slab)
+        let slab = self.take_idle(&mut bucket, align.max(self.classes.smallest()))?;
+        slab.detail.state.store(state, Relaxed);
+        bucket.reused += 1;
+        bucket.count_taken();
+        Some(slab)
     }
 
+    /// An idle slab of a larger bucket, up to half as large again as `size`. UMF's own rounding wastes
+    /// as much, and this saves two driver calls.
+    #[inline(never)]
+    fn reuse_larger(&self, class: usize, size: u64, align: u64) -> Option<RegionSpan> {
+        // A stream finds what it has freed by the request's own class.
+        if self.backing().detours.any(ORDERED) {
+            return None;
+        }
+        (class + 1..self.buckets.len() - 1)
+            .take_while(|&larger| self.classes.size(larger) <= size + size / 2)
+            .find_map(|larger| self.reuse(larger, align, LIVE))
+    }
+
+    /// A reserved slab, or one from the provider.
     #[inline(never)]
     fn take_new(&self, class: usize, size: u64, align: u64, state: u8) -> Result<RegionSpan> {
+        let align = align.max(self.classes.smallest());
         let reserved = self
             .buckets
             .last()
             .filter(|_| size == self.params.slab_min_size);
-        match reserved.and_then(|reserved| self.take_idle(&mut reserved.lock(), align)) {
+        let slab = match reserved.and_then(|reserved| self.take_idle(&mut reserved.lock(), align)) {
             Some(slab) => {
                 slab.detail.group.store(class as u16, Relaxed);
                 slab.detail.state.store(state, Relaxed);
-                Ok(slab)
+                slab
             }
-            None => self.proxy.acquire(size, align, class as u16, state),
-        }
+            None => self.proxy.acquire(size, align, class as u16, state)?,
+        };
+        self.buckets[class].lock().count_taken();
+        Ok(slab)
     }
 
     /// Keeps a slab idle if its bucket and the shared limit have room, or if it `must`.
@@ -252,7 +263,10 @@ impl SlabSource for Disjoint {
             .slab_min_size
             .min(self.backing().provider().largest_request())
             .max(block);
-        Ok(self.take(class, size, align, FREE)?.range())
+        let idle = self.reuse(class, align, FREE);
+        Ok(idle
+            .map_or_else(|| self.take_new(class, size, align, FREE), Ok)?
+            .range())
     }
 
     fn return_slab(&self, _class: usize, slab: Range) {
@@ -273,9 +287,11 @@ unsafe impl Pool for Disjoint {
         let Some(class) = self.class_for(size, align) else {
             return self.proxy.allocate(size, align);
         };
-        let slab = self
-            .take(class, self.classes.size(class), align, LIVE)?
-            .range();
+        let idle = self
+            .reuse(class, align, LIVE)
+            .or_else(|| self.reuse_larger(class, size, align));
+        let new = || self.take_new(class, self.classes.size(class), align, LIVE);
+        let slab = idle.map_or_else(new, Ok)?.range();
         self.backing().note_allocated(slab.size);
         Ok(slab.address)
     }

@@ -64,13 +64,58 @@ impl DisjointParams {
 
 pub(crate) static PARAMS: LazyLock<Table<DisjointParams>> = LazyLock::new(|| {
     Table::<DisjointParams>::new()
-        .param("params.slab_min_size", Size, "Size of a slab of small blocks. A block above half of it is a slab of its own.", |p| p.slab_min_size, |p, v| p.slab_min_size = v)
-        .param("params.max_poolable_size", Size, "Larger blocks pass through to the provider.", |p| p.max_poolable_size, |p, v| p.max_poolable_size = v)
-        .param("params.capacity", Count, "Idle slabs that each bucket keeps.", |p| p.capacity, |p, v| p.capacity = v)
-        .param("params.min_bucket_size", Optional(Size), "Smallest bucket, a power of two. By default the provider's smallest independent block.", |p| p.min_bucket_size, |p, v| p.min_bucket_size = v)
-        .param("params.buckets_per_doubling", Count, "Buckets to each doubling of size: 1, 2, 4 or 8.", |p| p.buckets_per_doubling, |p, v| p.buckets_per_doubling = v)
-        .param("params.shared_limit", Optional(Size), "Most bytes in idle slabs, together with the pools that share the limit. Setting it gives the pool a limit of its own.", |p| p.shared_limit.as_ref().map(|limit| limit.most), |p, v| p.shared_limit = v.map(SharedLimit::new))
-        .param("params.whole_allocations", Optional(Bool), "Whether each block has a driver allocation to itself. By default, where the driver migrates allocations whole.", |p| p.whole_allocations, |p, v| p.whole_allocations = v)
+        .param(
+            "params.slab_min_size",
+            Size,
+            "Size of a slab of small blocks. A block above half of it is a slab of its own.",
+            |p| p.slab_min_size,
+            |p, v| p.slab_min_size = v,
+        )
+        .param(
+            "params.max_poolable_size",
+            Size,
+            "Larger blocks pass through to the provider.",
+            |p| p.max_poolable_size,
+            |p, v| p.max_poolable_size = v,
+        )
+        .param(
+            "params.capacity",
+            Count,
+            "Idle slabs that each bucket keeps.",
+            |p| p.capacity,
+            |p, v| p.capacity = v,
+        )
+        .param(
+            "params.min_bucket_size",
+            Optional(Size),
+            "Smallest bucket, a power of two. By default the provider's smallest \
+             independent block.",
+            |p| p.min_bucket_size,
+            |p, v| p.min_bucket_size = v,
+        )
+        .param(
+            "params.buckets_per_doubling",
+            Count,
+            "Buckets to each doubling of size: 1, 2, 4 or 8.",
+            |p| p.buckets_per_doubling,
+            |p, v| p.buckets_per_doubling = v,
+        )
+        .param(
+            "params.shared_limit",
+            Optional(Size),
+            "Most bytes in idle slabs, together with the pools that share the limit. \
+             Setting it gives the pool a limit of its own.",
+            |p| p.shared_limit.as_ref().map(|limit| limit.most),
+            |p, v| p.shared_limit = v.map(SharedLimit::new),
+        )
+        .param(
+            "params.whole_allocations",
+            Optional(Bool),
+            "Whether each block has a driver allocation to itself. By default, where the \
+             driver migrates allocations whole.",
+            |p| p.whole_allocations,
+            |p, v| p.whole_allocations = v,
+        )
 });
 
 usmpool_ctl::declare!(Kind::new(POOL, "disjoint", || PARAMS.list()));

@@ -31,6 +31,23 @@ fn a_bucket_keeps_its_capacity_and_counts_its_slabs() {
 }
 
 #[test]
+fn an_empty_bucket_takes_an_idle_slab_up_to_half_as_large_again() {
+    for (size, usable) in [
+        (1000 * KIB, MIB),
+        (MIB, 3 * MIB / 2),
+        (1100 * KIB, 3 * MIB / 2),
+    ] {
+        let bench = DISJOINT.on(GIB);
+        let pool = bench.pool();
+        churn(&pool, 1, 3 * MIB / 2);
+        let block = pool.allocate(size).unwrap();
+        assert_eq!(pool.usable_size(block.address()).unwrap(), usable);
+        drop(block);
+        assert_eq!(counts(&pool, 3 * MIB / 2)[5], 1);
+    }
+}
+
+#[test]
 fn small_buckets_count_blocks_and_slabs() {
     let bench = DISJOINT.on(GIB);
     let pool = bench.pool();
