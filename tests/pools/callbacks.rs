@@ -3,12 +3,13 @@
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
+use usmpool::sim::SimProvider;
 use usmpool::{
-    Address, ErrorKind, Fault, FreePolicy, MemoryKind, PoolHandle, Provider, ProviderHandle,
-    ProviderInfo, Result,
+    Address, Chunk, ErrorKind, Fault, FreePolicy, MemoryKind, PoolHandle, Provider, ProviderHandle,
+    ProviderInfo, Result, VirtualMemory,
 };
 
-use crate::support::{GIB, KIB, MIB, Variant, assert_mentions, on};
+use crate::support::{GIB, KIB, MIB, VIRTUAL, Variant, assert_mentions, on};
 
 on!(every_pool:
     pools_nest_and_only_the_outermost_is_charged,
@@ -100,6 +101,101 @@ fn a_provider_may_call_into_the_pool_that_it_serves(variant: Variant) {
     }
     served.lock().unwrap().take().unwrap();
     assert_eq!(pool.close().unwrap().blocks, 0);
+}
+
+/// Simulated virtual memory that runs `before_unmap` each time.
+struct Mapper {
+    sim: SimProvider,
+    before_unmap: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Mapper {
+    fn inner(&self) -> &dyn VirtualMemory {
+        self.sim.virtual_memory().unwrap()
+    }
+}
+
+unsafe impl Provider for Mapper {
+    fn info(&self) -> &ProviderInfo {
+        self.sim.info()
+    }
+
+    fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        self.sim.allocate(size, align)
+    }
+
+    unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
+        unsafe { self.sim.free(address, size, policy) }
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        Some(self)
+    }
+}
+
+unsafe impl VirtualMemory for Mapper {
+    fn granularity(&self) -> u64 {
+        self.inner().granularity()
+    }
+
+    fn wait_idle(&self) -> Result<()> {
+        self.inner().wait_idle()
+    }
+
+    fn reserve(&self, size: u64) -> Result<Address> {
+        self.inner().reserve(size)
+    }
+
+    unsafe fn unreserve(&self, address: Address, size: u64) -> Result<()> {
+        unsafe { self.inner().unreserve(address, size) }
+    }
+
+    fn create(&self, size: u64) -> Result<Chunk> {
+        self.inner().create(size)
+    }
+
+    unsafe fn destroy(&self, chunk: Chunk, size: u64) -> Result<()> {
+        unsafe { self.inner().destroy(chunk, size) }
+    }
+
+    unsafe fn map(&self, address: Address, size: u64, chunk: Chunk) -> Result<()> {
+        unsafe { self.inner().map(address, size, chunk) }
+    }
+
+    unsafe fn unmap(&self, address: Address, size: u64) -> Result<()> {
+        (self.before_unmap)();
+        unsafe { self.inner().unmap(address, size) }
+    }
+}
+
+#[test]
+fn a_provider_may_allocate_while_a_trim_has_it_unmap() {
+    let bench = VIRTUAL.on(GIB);
+    let (served, taken) = (
+        Arc::new(Mutex::new(None::<PoolHandle>)),
+        Arc::new(Mutex::new(None)),
+    );
+    let (slot, result) = (served.clone(), taken.clone());
+    let provider = ProviderHandle::new(Mapper {
+        sim: bench.device.provider(MemoryKind::Device),
+        before_unmap: Box::new(move || {
+            let pool = slot.lock().unwrap().take();
+            if let Some(pool) = pool {
+                *result.lock().unwrap() = Some(pool.allocate(64 * MIB).unwrap());
+            }
+        }),
+    });
+    let pool = PoolHandle::builder(&provider.unwrap())
+        .config("params.virtual_memory=true")
+        .kind(VIRTUAL.0)
+        .unwrap();
+    drop(pool.allocate(64 * MIB).unwrap());
+    *served.lock().unwrap() = Some(pool.clone());
+    pool.trim(0).unwrap();
+    let block = taken.lock().unwrap().take().unwrap();
+    assert!(bench.device.is_backed(block.address(), 64 * MIB));
+    assert_eq!(pool.stats().held, 64 * MIB);
+    pool.check().unwrap();
 }
 
 fn a_provider_that_panics_leaves_the_pool_working(variant: Variant) {

@@ -67,7 +67,7 @@ impl Store {
         let inner =
             offset.div_ceil(range.chunk) as usize..((offset + block.size) / range.chunk) as usize;
         let mut empty: Vec<usize> = inner
-            .filter(|&slot| chunks.slots[slot].chunk.is_none() && !chunks.slots[slot].busy)
+            .filter(|&slot| chunks.slots[slot].chunk.is_none())
             .collect();
         let count = wanted.min(sources.len()).min(empty.len());
         empty.truncate(count);

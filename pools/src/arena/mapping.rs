@@ -62,20 +62,22 @@ impl Contents {
             .filter(|&(id, ..)| heap.extent(id).area == range.area)
             .map(|(id, start, length)| (Some(id), start, length));
         let top = heap.top(range.area, usable);
-        let ghosts = chunks
-            .ghosts
-            .iter()
-            .map(|ghost| range.address(ghost.slot + 1).get());
-        let tops = [top, ghosts.fold(top, u64::max)];
+        let obstacles = chunks.obstacles();
+        let beyond = obstacles.iter().map(|slot| range.address(slot + 1).get());
+        let tops = [top, beyond.fold(top, u64::max)];
         let at_top = aligns
             .iter()
             .flatten()
             .flat_map(|&align| tops.map(|top| (None, round_up(top, align), u64::MAX)));
         let missing = |start: u64| chunks.missing(start - base, size);
+        let is_clear = |start: u64| {
+            let touched = chunks.touched(start - base, size);
+            !obstacles.iter().any(|slot| touched.contains(slot))
+        };
         let within = inside
             .chain(at_top)
             .filter(|&(_, start, _)| (start - base).saturating_add(size) <= chunks.reserved)
-            .filter(|&(_, start, _)| !chunks.touches_ghost(start - base, size));
+            .filter(|&(_, start, _)| is_clear(start));
         let (id, start, _) = within.min_by_key(|&(_, start, length)| {
             (request.exact.then(|| missing(start)), length, start)
         })?;
@@ -192,23 +194,12 @@ impl Store {
     ) -> Result<()> {
         let may_wait =
             !request.ordered || self.backing.provider().free_policy() == FreePolicy::Immediate;
-        let mut patience = Patience::default();
-        let (mut contents, empty) = loop {
-            let mut contents = self.contents.lock();
-            let Some((_, chunks)) = contents.chunks() else {
-                return Ok(());
-            };
-            let touched = chunks.touched(block.address.get() - range.base.get(), block.size);
-            // A trim may be unmapping one of them.
-            if !chunks.slots[touched.clone()].iter().any(|slot| slot.busy) {
-                let empty: Vec<usize> = touched
-                    .filter(|&slot| chunks.slots[slot].chunk.is_none())
-                    .collect();
-                break (contents, empty);
-            }
-            drop(contents);
-            patience.wait();
+        let mut contents = self.contents.lock();
+        let Some((_, chunks)) = contents.chunks() else {
+            return Ok(());
         };
+        let touched = chunks.touched(block.address.get() - range.base.get(), block.size);
+        let empty = Vec::from_iter(touched.filter(|&slot| chunks.slots[slot].chunk.is_none()));
         let missing = empty.len() as u64;
         let wanted = contents
             .policy

@@ -135,11 +135,14 @@ impl Chunks {
             .sum()
     }
 
-    pub fn touches_ghost(&self, offset: u64, size: u64) -> bool {
-        let touched = self.touched(offset, size);
+    /// The slots on which no block may be placed: the ghosts, and those that a thread has claimed.
+    pub fn obstacles(&self) -> Vec<usize> {
+        let busy = (0..self.slots.len()).filter(|&slot| self.slots[slot].busy);
         self.ghosts
             .iter()
-            .any(|ghost| touched.contains(&ghost.slot))
+            .map(|ghost| ghost.slot)
+            .chain(busy)
+            .collect()
     }
 
     /// The longest run of the bytes that is backed.
