@@ -115,7 +115,11 @@ impl Backing {
     }
 
     /// Makes two allocations of one, the first of `first` bytes, if the provider can.
-    pub fn split(&self, address: Address, first: u64) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// No other thread frees, splits or merges it during the call.
+    pub unsafe fn split(&self, address: Address, first: u64) -> Result<()> {
         let whole = self.region_starting(address)?;
         let size = whole.size();
         if first == 0 || first >= size {
@@ -145,7 +149,11 @@ impl Backing {
     }
 
     /// Makes one allocation of two adjacent ones, if the provider can.
-    pub fn merge(&self, low: Address, high: Address) -> Result<()> {
+    ///
+    /// # Safety
+    ///
+    /// No other thread frees, splits or merges either during the call.
+    pub unsafe fn merge(&self, low: Address, high: Address) -> Result<()> {
         let (first, second) = (self.region_starting(low)?, self.region_starting(high)?);
         if low.offset(first.size()) != high {
             return Err(Error::new(

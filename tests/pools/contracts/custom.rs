@@ -88,23 +88,23 @@ fn its_allocations_split_and_merge() {
     let refusal = |result: Result<()>| result.unwrap_err().kind();
     for first in [0, 4 * MIB] {
         assert_eq!(
-            refusal(backing.split(low, first)),
+            refusal(unsafe { backing.split(low, first) }),
             ErrorKind::InvalidArgument
         );
     }
     assert_eq!(
-        refusal(backing.split(middle, MIB)),
+        refusal(unsafe { backing.split(middle, MIB) }),
         ErrorKind::InvalidPointer
     );
-    backing.split(low, MIB).unwrap();
+    unsafe { backing.split(low, MIB) }.unwrap();
     assert_eq!(sizes(), [1, 3, 3]);
-    backing.split(middle, 2 * MIB).unwrap();
+    unsafe { backing.split(middle, 2 * MIB) }.unwrap();
     assert_eq!(
-        refusal(backing.merge(low, high)),
+        refusal(unsafe { backing.merge(low, high) }),
         ErrorKind::InvalidArgument
     );
     assert_eq!(sizes(), [1, 2, 1]);
-    backing.merge(middle, high).unwrap();
+    unsafe { backing.merge(middle, high) }.unwrap();
     assert_eq!((sizes(), pool.regions().len()), ([1, 3, 3], 2));
 
     unsafe { backing.free(middle) }.unwrap();

@@ -63,15 +63,21 @@ impl Regions {
     }
 
     /// One block more, and no more bytes.
-    pub fn split(&self, address: Address, first: usize) -> Result<()> {
-        self.backing
-            .split(address, first as u64)
+    ///
+    /// # Safety
+    ///
+    /// No other thread frees, splits or merges it during the call.
+    pub unsafe fn split(&self, address: Address, first: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.backing.split(address, first as u64) }
             .map(|()| self.backing.note_allocated(0))
     }
 
-    pub fn merge(&self, low: Address, high: Address) -> Result<()> {
-        self.backing
-            .merge(low, high)
-            .map(|()| self.backing.note_freed(0))
+    /// # Safety
+    ///
+    /// As for [`split`](Self::split), of both.
+    pub unsafe fn merge(&self, low: Address, high: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.backing.merge(low, high) }.map(|()| self.backing.note_freed(0))
     }
 }

@@ -99,15 +99,15 @@ callbacks!(
 
     fn split(state: Own, block: Pointer, _size: usize, first: usize) -> Outcome {
         let pool = state.get()?;
-        pool.regions()?
-            .split(address(block)?, first)
+        // SAFETY: the allocation is the calling pool's to change.
+        unsafe { pool.regions()?.split(address(block)?, first) }
             .map_err(|error| pool.provider.explain(Action::Other, &error))
     }
 
     fn merge(state: Own, low: Pointer, high: Pointer, _size: usize) -> Outcome {
         let pool = state.get()?;
-        pool.regions()?
-            .merge(address(low)?, address(high)?)
+        // SAFETY: both allocations are the calling pool's to change.
+        unsafe { pool.regions()?.merge(address(low)?, address(high)?) }
             .map_err(|error| pool.provider.explain(Action::Other, &error))
     }
 
