@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ptr::null_mut;
 
 use rustix::io::Errno;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
 use super::failed;
 use crate::{Address, Error, ErrorKind, Result};
@@ -85,8 +85,7 @@ pub fn physical_memory() -> u64 {
 pub fn map(size: u64, align: u64, protection: Protection, source: Source<'_>) -> Result<Address> {
     let page = page_size();
     if align <= page {
-        // SAFETY: the kernel picks unused addresses.
-        return unsafe { map_at(None, size, protection, source) };
+        return map_anywhere(size, protection, source);
     }
     let too_large = || {
         let message = format_args!("{size} bytes aligned to {align} exceed the address space");
@@ -94,51 +93,54 @@ pub fn map(size: u64, align: u64, protection: Protection, source: Source<'_>) ->
     };
     let size = size.checked_next_multiple_of(page).ok_or_else(too_large)?;
     let padded = size.checked_add(align - page).ok_or_else(too_large)?;
-    let is_anonymous = matches!(source, Source::Anonymous);
-    let padding_protection = if is_anonymous {
-        protection
-    } else {
-        Protection::NONE
-    };
-    let outer = map(padded, 0, padding_protection, Source::Anonymous)?;
-    let head = outer.get().next_multiple_of(align) - outer.get();
-    let start = outer.offset(head);
-    // SAFETY: every range lies in `outer`, which nobody else has seen. An unmap that fails leaves
-    // untouched addresses behind, and no memory.
-    unsafe {
-        if !is_anonymous && let Err(error) = map_at(Some(start), size, protection, source) {
-            let _ = unmap(outer, padded);
-            return Err(error);
-        }
+    let aligned_pages = |protection| {
+        let outer = map_anywhere(padded, protection, Source::Anonymous)?;
+        let head = outer.get().next_multiple_of(align) - outer.get();
+        let start = outer.offset(head);
         for (address, length) in [(outer, head), (start.offset(size), padded - head - size)] {
             if length > 0 {
-                let _ = unmap(address, length);
+                // SAFETY: nobody has seen these pages. A failure leaves addresses behind, and no memory.
+                let _ = unsafe { unmap(address, length) };
             }
         }
+        Ok(start)
+    };
+    if let Source::Anonymous = source {
+        return aligned_pages(protection);
     }
-    Ok(start)
+    // A file is mapped first and then moved. A `MAP_FIXED` that the file refuses leaves a hole where
+    // the reserved pages were, and another thread may be given those addresses.
+    let mapped = map_anywhere(size, protection, source)?;
+    if mapped.is_aligned(align) {
+        return Ok(mapped);
+    }
+    // SAFETY: nobody has seen either mapping. After a failed move the target is left alone.
+    unsafe {
+        let moved = aligned_pages(Protection::NONE).and_then(|to| move_mapping(mapped, size, to));
+        moved.inspect_err(|_| _ = unmap(mapped, size))
+    }
 }
 
 /// # Safety
 ///
-/// Nothing uses the range at `at`, which is replaced.
-unsafe fn map_at(
-    at: Option<Address>,
-    size: u64,
-    protection: Protection,
-    source: Source<'_>,
-) -> Result<Address> {
-    let (hint, fixed) = at.map_or((null_mut(), MapFlags::empty()), |at| {
-        (at.as_ptr(), MapFlags::FIXED)
-    });
+/// Both ranges are mappings that nothing uses. After an error the one at `to` may be gone.
+unsafe fn move_mapping(from: Address, size: u64, to: Address) -> Result<Address> {
+    let (length, flags) = (size as usize, MremapFlags::MAYMOVE);
+    // SAFETY: the caller's promise.
+    unsafe { mm::mremap_fixed(from.as_ptr(), length, length, flags, to.as_ptr()) }
+        .map_err(|errno| failed("mremap", errno, format_args!("aligning {size} bytes")))?;
+    Ok(to)
+}
+
+fn map_anywhere(size: u64, protection: Protection, source: Source<'_>) -> Result<Address> {
     let (length, protection) = (size as usize, protection.flags());
-    // SAFETY: only the caller's unused range can be replaced.
+    // SAFETY: the kernel picks unused addresses.
     let mapped = unsafe {
         let map_file =
-            |file, offset, flags| mm::mmap(hint, length, protection, flags | fixed, file, offset);
+            |file, offset, flags| mm::mmap(null_mut(), length, protection, flags, file, offset);
         match source {
             Source::Anonymous => {
-                mm::mmap_anonymous(hint, length, protection, MapFlags::PRIVATE | fixed)
+                mm::mmap_anonymous(null_mut(), length, protection, MapFlags::PRIVATE)
             }
             Source::Private(file, offset) => {
                 map_file(file, offset, MapFlags::PRIVATE | MapFlags::NORESERVE)

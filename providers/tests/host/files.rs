@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use tempfile::TempDir;
 use usmpool_providers::host::{FileMemory, OsMemory, OsMemoryParams, Protection, Visibility};
+use usmpool_providers::os::{self, Source};
 use usmpool_providers::{ErrorKind, Provider};
 
 use crate::{MIB, bytes, filled, free, holds, mapping_line, refusal};
@@ -176,4 +177,27 @@ fn private_memory_has_no_handles() {
     let (_directory, path) = scratch();
     assert!(open(&path, Visibility::Private).ipc().is_none());
     assert!(OsMemory::new().ipc().is_none());
+}
+
+#[test]
+fn mapping_a_file_never_replaces_what_another_thread_has_just_mapped() {
+    let work = |tag: u8| {
+        let (_directory, path) = scratch();
+        fs::write(&path, [tag; 8]).unwrap();
+        let size = 64 * MIB;
+        let file = fs::File::options().read(true).write(true).open(&path);
+        let file = file.unwrap();
+        let both = [(Source::Anonymous, 0), (Source::Shared(&file, 0), 8 * MIB)];
+        for (source, align) in both.repeat(2000) {
+            let address = os::map(size, align, Protection::READ_WRITE, source).unwrap();
+            assert!(address.is_aligned(align));
+            if let Source::Anonymous = source {
+                bytes(address, 8).fill(tag);
+            }
+            assert!(holds(address, 8, tag));
+            // SAFETY: just mapped.
+            unsafe { os::unmap(address, size) }.unwrap();
+        }
+    };
+    std::thread::scope(|scope| (1..=4).for_each(|tag| drop(scope.spawn(move || work(tag)))));
 }
