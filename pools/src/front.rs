@@ -45,9 +45,8 @@ impl Front {
 
     #[inline(always)]
     pub fn allocate(&self, size: u64, align: u64) -> Result<Address> {
-        if let Some(class) = self.quick.class_for(size, align)
-            && !self.backing.detours.any(detours::OF_SMALL_ALLOCATE)
-            && let Some((address, ticks)) = self.backing.lanes.allocate_quickly(class)
+        let backing = &*self.backing;
+if let Some(class) = self.quick.class_for(size, align) && !backing.detours.any(detours::OF_SMALL_ALLOCATE) && let Some((address, ticks)) = backing.lanes.allocate_quickly(class)
         {
             return if ticks {
                 self.tick(address)
@@ -174,10 +173,8 @@ impl Front {
             // SAFETY: the caller's promise.
             return unsafe { self.free_large(address) };
         };
-        if !self.backing.detours.any(detours::OF_FREE)
-            && self
-                .backing
-                .lanes
+        let backing = &*self.backing;
+if !backing.detours.any(detours::OF_FREE) && backing.lanes
                 .change_quickly(slab, address, LIVE, FREE)
                 .is_some()
         {

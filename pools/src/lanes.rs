@@ -9,9 +9,10 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
-use std::sync::{LazyLock, Mutex, OnceLock};
+use std::sync::{LazyLock, Mutex};
 
 use crossbeam_utils::CachePadded;
+use once_cell::race::OnceBox;
 use usmpool_providers::os;
 
 use crate::ledger::{Ledger, Totals, Usage};
@@ -59,7 +60,7 @@ pub(crate) struct Lanes {
     bound: AtomicUsize,
     /// The most lanes that the pool may have.
     most: AtomicUsize,
-    lanes: [OnceLock<Box<Lane>>; MOST_LANES],
+    lanes: [OnceBox<Lane>; MOST_LANES],
 }
 
 impl Lanes {
@@ -69,7 +70,7 @@ impl Lanes {
             pool,
             bound: 0.into(),
             most: lane_count().into(),
-            lanes: [const { OnceLock::new() }; _],
+            lanes: [const { OnceBox::new() }; _],
         }
     }
 
@@ -131,7 +132,7 @@ impl Lanes {
     fn lane(&self, number: usize) -> &Lane {
         self.lanes[number]
             .get()
-            .map_or_else(|| self.add_lane(number), Box::as_ref)
+            .unwrap_or_else(|| self.add_lane(number))
     }
 
     #[cold]
@@ -158,14 +159,14 @@ impl Lanes {
     /// The lane that `home` names, if it is one of this pool's.
     #[inline]
     pub fn named(&self, home: u64) -> Option<&Lane> {
-        let lane: &Lane = self.lanes[home as usize % MOST_LANES].get()?;
+        let lane = self.lanes[home as usize % MOST_LANES].get()?;
         (home >> LANE_BITS == self.pool).then_some(lane)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Lane> {
         self.lanes[..self.bound.load(Acquire)]
             .iter()
-            .filter_map(|lane| lane.get().map(Box::as_ref))
+            .filter_map(OnceBox::get)
     }
 
     fn settle(&self) {
