@@ -1,24 +1,22 @@
 //! Each test starts itself again as the consumer, and sends it handles through a pipe.
 
-use std::io::{Read, Write};
+use std::fs;
+use std::io::Read;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::{env, fs};
 
 use usmpool::host::{FileMemory, Protection, Visibility};
 use usmpool::{Block, PoolKind, ProviderHandle, discovery, ipc};
 
 use crate::{pool_on, read, shared_memory, shared_provider, write};
 
-const CONSUMER: &str = "USMPOOL_TEST_CONSUMER";
 const SIZES: [u64; 6] = [16, 100, 100, 5000, 70_000, 5 << 20];
 const ANSWER: u64 = 0x5eed_0000;
 
 /// Shares one block of each size from each kind of pool. `open` gets a directory of its side's own.
-fn exchange(command: impl Fn() -> Command, open: impl Fn(&Path) -> ProviderHandle) {
+fn exchange(open: impl Fn(&Path) -> ProviderHandle) {
     let directory = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let provider = open(directory.path());
-    if env::var_os(CONSUMER).is_some() {
+    if usmpool_rig::is_rerun() {
         return consume(&provider);
     }
     let pools = PoolKind::ALL.map(|kind| pool_on(&provider, kind));
@@ -35,33 +33,14 @@ fn exchange(command: impl Fn() -> Command, open: impl Fn(&Path) -> ProviderHandl
         )
     };
     let is_touchable = provider.info().host_accessible;
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut consumer = command();
-    consumer
-        .args(["--exact", &test, "--include-ignored"])
-        .env(CONSUMER, "1");
-    let consumer = consumer
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
+    let mut handles = Vec::new();
     for (index, word) in last_words() {
         if is_touchable {
             write(word, index);
         }
-        consumer
-            .stdin
-            .as_ref()
-            .unwrap()
-            .write_all(&ipc::export(word).unwrap())
-            .unwrap();
+        handles.extend(ipc::export(word).unwrap());
     }
-    let output = consumer.wait_with_output().unwrap();
-    let said = String::from_utf8_lossy(&output.stdout);
-    assert!(
-        output.status.success() && said.contains("1 passed"),
-        "{said}"
-    );
+    usmpool_rig::rerun_test(&[], &handles);
     assert!(last_words().all(|(index, word)| !is_touchable || read(word) == ANSWER + index));
 }
 
@@ -82,26 +61,20 @@ fn consume(provider: &ProviderHandle) {
     assert!(rest.is_empty());
 }
 
-fn this_program() -> Command {
-    Command::new(env::current_exe().unwrap())
-}
-
 #[test]
 fn anonymous_shared_memory() {
-    exchange(this_program, |_| shared_provider());
+    exchange(|_| shared_provider());
 }
 
 #[test]
 fn named_shared_memory() {
     let name = format!("usmpool-ipc-test-{}", std::process::id());
-    exchange(this_program, |_| {
-        ProviderHandle::new(shared_memory(Some(name.clone()))).unwrap()
-    });
+    exchange(|_| ProviderHandle::new(shared_memory(Some(name.clone()))).unwrap());
 }
 
 #[test]
 fn a_file() {
-    exchange(this_program, |directory| {
+    exchange(|directory| {
         let file = FileMemory::file(
             directory.join("memory"),
             Protection::READ_WRITE,
@@ -113,7 +86,7 @@ fn a_file() {
 
 #[test]
 fn a_regular_file_standing_in_for_a_dax_device() {
-    exchange(this_program, |directory| {
+    exchange(|directory| {
         let (path, size) = (directory.join("dax"), 128 << 20);
         fs::File::create(&path).unwrap().set_len(size).unwrap();
         ProviderHandle::new(FileMemory::dax(path, size, Protection::READ_WRITE).unwrap()).unwrap()
@@ -125,12 +98,9 @@ fn a_regular_file_standing_in_for_a_dax_device() {
 #[ignore = "needs a driver"]
 fn level_zero_device_memory() {
     let driver = usmpool_rig::Driver::require();
-    exchange(
-        || driver.rerun(),
-        |_| {
-            let provider = discovery::open("level-zero").unwrap();
-            driver.assert_loaded();
-            provider
-        },
-    );
+    exchange(|_| {
+        let provider = discovery::open("level-zero").unwrap();
+        driver.assert_loaded();
+        provider
+    });
 }

@@ -1,15 +1,14 @@
 //! A stream that moves its own pending chunks, on a simulated device that maps a chunk twice.
 
-use usmpool::sim::{SimConfig, SimDevice};
-use usmpool::{Address, MemoryKind, PoolHandle, StreamHandle};
+use usmpool::sim::SimConfig;
+use usmpool::{Address, PoolHandle, StreamHandle};
 
-use crate::support::MIB;
+use crate::support::{Bench, MIB, VIRTUAL};
 
 const SIZE: u64 = 128 * MIB;
 
-fn device() -> SimDevice {
-    SimDevice::new(SimConfig {
-        virtual_memory: true,
+fn bench() -> Bench {
+    VIRTUAL.on_device(SimConfig {
         maps_twice: true,
         ..SimConfig::default()
     })
@@ -27,8 +26,8 @@ fn make_holes(pool: &PoolHandle, stream: &StreamHandle, launch: impl Fn(Address,
 
 #[test]
 fn the_pool_does_not_grow_and_nobody_else_meets_the_busy_memory() {
-    let device = device();
-    let pool = PoolHandle::arena(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+    let bench = bench();
+    let (pool, device) = (bench.pool(), &bench.device);
     let (queue, other) = (device.stream(), device.stream());
     let stream: StreamHandle = queue.clone();
     let launch = |block, size| queue.launch(&[(block, size)]).unwrap();
@@ -51,16 +50,13 @@ fn the_pool_does_not_grow_and_nobody_else_meets_the_busy_memory() {
     assert_eq!(pool.trim(0).unwrap(), 8 * SIZE + 16 * MIB);
     pool.check().unwrap();
     other.finish();
-    drop(pool);
-    assert_eq!(device.misuse(), [""; 0]);
-    assert_eq!((device.counters().used, device.counters().reserved), (0, 0));
 }
 
 #[test]
 fn a_mapping_that_fails_halfway_leaves_the_memory_pending() {
     for nth in 1..=40 {
-        let device = device();
-        let pool = PoolHandle::arena(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+        let bench = bench();
+        let (pool, device) = (bench.pool(), &bench.device);
         let (queue, other) = (device.stream(), device.stream());
         let stream: StreamHandle = queue.clone();
         make_holes(&pool, &stream, |block, size| {
@@ -78,8 +74,5 @@ fn a_mapping_that_fails_halfway_leaves_the_memory_pending() {
         }
         pool.check().unwrap();
         other.finish();
-        drop(pool);
-        assert_eq!(device.misuse(), [""; 0]);
-        assert_eq!((device.counters().used, device.counters().reserved), (0, 0));
     }
 }

@@ -8,7 +8,7 @@ use usmpool::{
 };
 
 use crate::model::{Model, Op};
-use crate::support::{KIB, MIB, PRESENT, Random};
+use crate::support::{DEVICES, KIB, MIB, PRESENT, Random, builder};
 
 const SIZES: [u64; 14] = [
     1,
@@ -45,9 +45,10 @@ fn providers() -> impl Iterator<Item = ProviderHandle> {
 }
 
 fn on_each_provider(kind: PoolKind, test: fn(&PoolHandle)) {
+    let _undisturbed = DEVICES.read();
     for provider in providers() {
         println!("{kind} on {provider:?}");
-        let pool = PoolHandle::builder(&provider).kind(kind).unwrap();
+        let pool = builder(&provider).kind(kind).unwrap();
         test(&pool);
         pool.check().unwrap();
         assert_eq!(pool.close().unwrap().blocks, 0);

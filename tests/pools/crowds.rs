@@ -3,10 +3,9 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool::sim::{SimConfig, SimDevice};
-use usmpool::{Block, MemoryKind, PoolHandle};
+use usmpool::{Block, PoolHandle};
 
-const MIB: u64 = 1 << 20;
+use crate::support::{ARENA, GIB, MIB};
 
 /// Returns the blocks that the threads had at the end.
 fn crowd(pool: &PoolHandle) -> Vec<Block> {
@@ -34,11 +33,8 @@ fn crowd(pool: &PoolHandle) -> Vec<Block> {
 
 #[test]
 fn memory_that_a_crowd_left_in_side_heaps_is_found_again() {
-    let device = SimDevice::new(SimConfig::with_capacity(1024 * MIB));
-    let pool = PoolHandle::builder(&device.handle(MemoryKind::Device).unwrap())
-        .decay(None)
-        .arena(Default::default())
-        .unwrap();
+    let bench = ARENA.on(GIB);
+    let pool = bench.pool();
     let kept = crowd(&pool);
     pool.check().unwrap();
     for block in &kept {
@@ -55,8 +51,8 @@ fn memory_that_a_crowd_left_in_side_heaps_is_found_again() {
 
 #[test]
 fn a_crowd_draws_on_the_reserve() {
-    let device = SimDevice::new(SimConfig::with_capacity(1024 * MIB));
-    let pool = PoolHandle::arena(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+    let bench = ARENA.on(GIB);
+    let pool = bench.pool();
     pool.reserve(256 * MIB).unwrap();
     let held = pool.stats().held;
     drop(crowd(&pool));

@@ -8,7 +8,7 @@ use usmpool::{
     StreamHandle, StreamInfo,
 };
 
-use crate::support::{ARENA, Bench, GIB, KIB, MIB, PROXY, VIRTUAL, Variant, on};
+use crate::support::{ARENA, Bench, DISJOINT, GIB, KIB, MIB, PROXY, VIRTUAL, Variant, on};
 
 on!(arenas:
     a_failed_borrow_still_waits_for_its_own_stream,
@@ -27,11 +27,6 @@ on!(every_pool:
     what_a_capture_keeps_is_not_promised_to_others,
     a_clock_that_panics_stops_only_decay,
 );
-
-/// Without decay, which would hide growth from a slow test.
-fn pool(bench: &Bench) -> PoolHandle {
-    bench.pool_with(|builder| builder.decay(None))
-}
 
 fn synchronizing(variant: Variant, free_synchronizes: bool) -> Bench {
     variant.on_device(SimConfig {
@@ -86,7 +81,7 @@ impl Stream for Interrupted {
 
 fn a_failed_borrow_still_waits_for_its_own_stream(variant: Variant) {
     let bench = variant.on(80 * GIB);
-    let pool = pool(&bench);
+    let pool = bench.pool();
     pool.reserve(256 * MIB).unwrap();
     let streams = [(); 2].map(|()| bench.device.stream());
     let [own, _] = [0, 1].map(|which| {
@@ -112,7 +107,7 @@ fn a_failed_borrow_still_waits_for_its_own_stream(variant: Variant) {
 fn retired_streams_do_not_pile_up(variant: Variant) {
     for synchronizes in [false, true] {
         let bench = synchronizing(variant, synchronizes);
-        let pool = pool(&bench);
+        let pool = bench.pool();
         for _ in 0..=MAX_STREAMS {
             let stream: StreamHandle = bench.device.stream();
             unsafe { pool.free_on(pool.allocate_on(KIB, 0, &stream).unwrap(), &stream) }.unwrap();
@@ -124,7 +119,7 @@ fn retired_streams_do_not_pile_up(variant: Variant) {
 
 fn finished_blocks_do_not_pile_up_behind_slow_ones(variant: Variant) {
     let bench = variant.on(GIB);
-    let pool = pool(&bench);
+    let pool = bench.pool();
     let (slow, done) = (bench.device.busy(&[]).unwrap(), bench.device.stream());
     for step in 0..2000 {
         let event = if step < 20 {
@@ -140,7 +135,7 @@ fn finished_blocks_do_not_pile_up_behind_slow_ones(variant: Variant) {
 fn finished_blocks_are_reused_where_frees_synchronize(variant: Variant) {
     for after_event in [false, true] {
         let bench = synchronizing(variant, true);
-        let pool = pool(&bench);
+        let pool = bench.pool();
         let (producer, consumer) = (bench.device.stream(), bench.device.stream());
         let handles: [StreamHandle; 2] = [producer, consumer.clone()];
         for _ in 0..4000 {
@@ -158,7 +153,7 @@ fn finished_blocks_are_reused_where_frees_synchronize(variant: Variant) {
 
 fn recorded_uses_of_one_block_do_not_pile_up_events(variant: Variant) {
     let bench = variant.on(GIB);
-    let (pool, (stream, handle)) = (pool(&bench), Interrupted::new(&bench, false));
+    let (pool, (stream, handle)) = (bench.pool(), Interrupted::new(&bench, false));
     let weights = pool.allocate(MIB).unwrap();
     for _ in 0..1000 {
         pool.record_use(weights.address(), &handle).unwrap();
@@ -169,7 +164,7 @@ fn recorded_uses_of_one_block_do_not_pile_up_events(variant: Variant) {
 
 fn a_free_under_way_is_no_error_to_others(variant: Variant) {
     let bench = variant.on(GIB);
-    let (pool, (stream, handle)) = (pool(&bench), Interrupted::new(&bench, false));
+    let (pool, (stream, handle)) = (bench.pool(), Interrupted::new(&bench, false));
     let busy = bench.device.busy(&[]).unwrap();
     let (small, large) = (pool.allocate(KIB), pool.allocate(600 * MIB));
     large.unwrap().free_after(busy).unwrap();
@@ -181,7 +176,7 @@ fn a_free_under_way_is_no_error_to_others(variant: Variant) {
 
 fn a_free_during_retirement_gets_its_event(variant: Variant) {
     let bench = variant.on(GIB);
-    let (pool, (stream, handle)) = (pool(&bench), Interrupted::new(&bench, true));
+    let (pool, (stream, handle)) = (bench.pool(), Interrupted::new(&bench, true));
     let block = pool.allocate(MIB).unwrap();
     pool.record_use(block.address(), &handle).unwrap();
     // While any capture is open, a free leaves its event for later.
@@ -196,7 +191,7 @@ fn a_free_during_retirement_gets_its_event(variant: Variant) {
 
 fn a_stream_is_left_alone_once_its_capture_begins(variant: Variant) {
     let bench = variant.on(GIB);
-    let pool = pool(&bench);
+    let pool = bench.pool();
     let capture = Arc::new(pool.new_capture());
     let [(first, on_first), (captured, on_captured)] =
         [(); 2].map(|()| Interrupted::new(&bench, true));
@@ -215,7 +210,7 @@ fn a_block_is_never_short_when_limits_tighten(variant: Variant) {
         max_allocation: Some(GIB),
         ..SimConfig::with_capacity(3 * GIB)
     });
-    let (pool, provider) = (pool(&bench), bench.provider.clone());
+    let (pool, provider) = (bench.pool(), bench.provider.clone());
     provider.set_relaxed_limits(true);
     let obstacle = Mutex::new(Some(pool.allocate(2 * GIB).unwrap()));
     bench.provider.set_pressure_hook(Some(Arc::new(move |_| {
@@ -240,7 +235,7 @@ fn a_small_device_that_ignores_alignment_serves_small_blocks() {
     });
     let other: ProviderHandle = bench.device.handle(MemoryKind::Device).unwrap();
     let _offset = PoolHandle::proxy(&other).unwrap().allocate(1).unwrap();
-    assert_eq!(pool(&bench).allocate(100).unwrap().size(), 100);
+    assert_eq!(bench.pool().allocate(100).unwrap().size(), 100);
 }
 
 #[test]
@@ -255,7 +250,7 @@ fn a_smallest_block_above_the_granularity_stays_aligned() {
 
 fn a_later_graph_gets_no_block_that_other_work_still_uses(variant: Variant) {
     let bench = variant.on(GIB);
-    let (pool, side) = (pool(&bench), bench.device.stream());
+    let (pool, side) = (bench.pool(), bench.device.stream());
     let (capture, captured): (_, StreamHandle) = (pool.new_capture(), bench.device.stream());
     let allocate_captured = || {
         capture.begin(&captured).unwrap();
@@ -278,7 +273,7 @@ fn a_later_graph_gets_no_block_that_other_work_still_uses(variant: Variant) {
 
 fn what_a_capture_keeps_is_not_promised_to_others(variant: Variant) {
     let bench = variant.on(GIB);
-    let pool = pool(&bench);
+    let pool = bench.pool();
     let (capture, stream): (_, StreamHandle) = (pool.new_capture(), bench.device.stream());
     capture.begin(&stream).unwrap();
     unsafe { pool.free_on(pool.allocate_on(600 * MIB, 0, &stream).unwrap(), &stream) }.unwrap();
@@ -293,7 +288,7 @@ fn what_a_capture_keeps_is_not_promised_to_others(variant: Variant) {
 fn a_block_that_passes_through_asks_few_of_many_pending_events() {
     const BLOCKS: u64 = 1000;
     let bench = PROXY.on(8 * GIB);
-    let (pool, slow) = (pool(&bench), bench.device.busy(&[]).unwrap());
+    let (pool, slow) = (bench.pool(), bench.device.busy(&[]).unwrap());
     for _ in 0..BLOCKS {
         let block = pool.allocate(3 * MIB).unwrap();
         block.free_after(slow.clone()).unwrap();
@@ -336,7 +331,7 @@ fn a_provider_ends_only_once_its_siblings_have_left_it() {
 
 fn a_stream_finds_room_in_every_heap(variant: Variant) {
     let bench = variant.on(GIB);
-    let (pool, stream): (_, StreamHandle) = (pool(&bench), bench.device.stream());
+    let (pool, stream): (_, StreamHandle) = (bench.pool(), bench.device.stream());
     let _small = pool.allocate(KIB).unwrap();
     pool.set_limit(Some(pool.stats().held));
     drop(pool.allocate(MIB).unwrap());
@@ -345,8 +340,8 @@ fn a_stream_finds_room_in_every_heap(variant: Variant) {
 
 #[test]
 fn emptying_slabs_on_a_stream_never_makes_the_host_wait() {
-    let device = usmpool::sim::SimDevice::default();
-    let pool = PoolHandle::disjoint(&device.handle(MemoryKind::Device).unwrap()).unwrap();
+    let bench = DISJOINT.on(80 * GIB);
+    let (pool, device) = (bench.pool(), &bench.device);
     let stream: StreamHandle = device.prompt_stream();
     let blocks = Vec::from_iter((0..2000).map(|_| pool.allocate_on(16 * KIB, 0, &stream).unwrap()));
     for block in blocks {

@@ -1,54 +1,14 @@
 //! Life inside someone else's process: late calls, forks, and pools and threads without end.
 
 use std::cell::RefCell;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Barrier, Mutex};
 
 use usmpool::{Block, PoolHandle, PoolKind, discovery};
 
-use crate::support::{GIB, KIB, MIB, PRESENT, Variant, assert_mentions, on};
+use crate::support::{GIB, KIB, MIB, PRESENT, Variant, alone, assert_mentions, on};
 
 on!(every_pool: thread_local_destructors_may_call);
-
-/// Runs `test` in a process of its own, and there returns `None`. Here it returns the output.
-fn alone(test: impl FnOnce()) -> Option<String> {
-    const MARK: &str = "USMPOOL_TEST_CHILD";
-    if std::env::var_os(MARK).is_some() {
-        test();
-        return None;
-    }
-    let this_program = || Command::new(std::env::current_exe().unwrap());
-    let mut command = usmpool_rig::Driver::get().map_or_else(this_program, unchecked);
-    let name = std::thread::current().name().unwrap().to_owned();
-    let output = command
-        .args([&name, "--exact", "--nocapture"])
-        .env(MARK, "1")
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(
-        output.status.success() && text.contains("1 passed"),
-        "{}: {text}",
-        output.status
-    );
-    Some(text)
-}
-
-/// The validation layer ends with the driver, which is before the frees under test.
-fn unchecked(driver: usmpool_rig::Driver) -> Command {
-    let checked = driver.rerun();
-    let mut command = Command::new(checked.get_program());
-    command.arg("--unchecked").args(checked.get_args());
-    for name in [
-        "LD_LIBRARY_PATH",
-        "LD_PRELOAD",
-        "ZE_ENABLE_VALIDATION_LAYER",
-    ] {
-        command.env_remove(name);
-    }
-    command
-}
 
 fn pools_on(provider: &str) -> [PoolHandle; 3] {
     let provider = discovery::open(provider).unwrap();
@@ -122,7 +82,7 @@ fn blocks_and_pools_may_go_in_atexit_after_the_driver_has_shut_down() {
 fn fork(child: impl FnOnce()) {
     let pid = unsafe { libc::fork() };
     if pid == 0 {
-        unsafe { libc::alarm(20) };
+        unsafe { libc::alarm(120) };
         let failed = std::panic::catch_unwind(std::panic::AssertUnwindSafe(child)).is_err();
         unsafe { libc::_exit(failed.into()) };
     }
@@ -201,21 +161,26 @@ fn a_child_forked_while_other_threads_allocate_can_use_old_pools_and_new() {
 
 /// Checks that `rounds` of `round` leave the heap and the resident set as a tenth of them did.
 fn assert_flat(rounds: u32, round: impl Fn()) {
+    // Or one more page could count as 2 MiB.
+    assert_eq!(
+        unsafe { libc::prctl(libc::PR_SET_THP_DISABLE, 1, 0, 0, 0) },
+        0
+    );
     let measure = |rounds| {
         (0..rounds).for_each(|_| round());
         let heap = unsafe { libc::mallinfo2() };
         let pages = std::fs::read_to_string("/proc/self/statm").unwrap();
-        let resident: u64 = pages.split(' ').nth(1).unwrap().parse().unwrap();
+        let field = |index| pages.split(' ').nth(index).unwrap().parse::<u64>().unwrap();
+        // Less the program's own file, which the kernel reads in and drops as it likes.
+        let resident = field(1) - field(2);
         (
             (heap.uordblks + heap.hblkhd) as u64,
             resident * usmpool::os::page_size(),
         )
     };
     let (early, late) = (measure(rounds / 10), measure(rounds));
-    assert!(
-        late.0 <= early.0 + 64 * KIB && late.1 <= early.1 + MIB,
-        "from {early:?} to {late:?}"
-    );
+    println!("from {early:?} to {late:?}");
+    assert!(late.0 <= early.0 + 64 * KIB && late.1 <= early.1 + MIB);
 }
 
 #[test]

@@ -10,12 +10,12 @@ use std::time::Duration;
 use usmpool::sim::{SimConfig, SimDevice};
 use usmpool::{Address, FreePolicy, PoolHandle, StreamHandle, discovery};
 
-use crate::support::{GIB, KIB, MIB, PRESENT, Random, Variant, on};
+use crate::support::{DEVICES, GIB, KIB, MIB, PRESENT, Random, Variant, on};
 
 const THREADS: u64 = 16;
 
 /// How one thread shows that a block is its alone.
-pub trait Patterns {
+trait Patterns {
     /// The stream that its work runs on, if it has one. Some calls are then ordered on it.
     fn stream(&self) -> Option<StreamHandle> {
         None
@@ -202,7 +202,7 @@ impl Shared<'_> {
 }
 
 /// Runs the stress on `pool`, whose provider has no other user. Each thread calls `patterns` once.
-pub fn run<P: Patterns>(pool: &PoolHandle, default_steps: u64, patterns: impl Fn() -> P + Sync) {
+fn run<P: Patterns>(pool: &PoolHandle, default_steps: u64, patterns: impl Fn() -> P + Sync) {
     let steps =
         std::env::var("USMPOOL_STRESS_STEPS").map_or(default_steps, |it| it.parse().unwrap());
     let shared = Shared {
@@ -251,11 +251,14 @@ fn with_simulated_kernels(variant: Variant) {
         .set_free_policy(FreePolicy::Immediate)
         .unwrap();
     let (claims, device): (_, &SimDevice) = (Claims::default(), &bench.device);
-    run(&bench.pool(), 3000, || OnStream(&claims, device.stream()));
+    // On the real clock, so that decay runs too.
+    let pool = PoolHandle::builder(&bench.provider).kind(variant.0);
+    run(&pool.unwrap(), 3000, || OnStream(&claims, device.stream()));
 }
 
 #[test]
 fn on_every_provider() {
+    let _disturbing = DEVICES.write();
     for (name, kind) in PRESENT
         .iter()
         .flat_map(|name| usmpool::PoolKind::ALL.map(|kind| (name, kind)))

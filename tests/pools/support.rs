@@ -1,10 +1,12 @@
 //! What the tests have in common.
 
 use std::cell::RefCell;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, RwLock};
 
 use usmpool::sim::{SimConfig, SimDevice};
-use usmpool::{MemoryKind, PoolBuilder, PoolHandle, PoolKind, ProviderHandle, discovery};
+use usmpool::{
+    ManualClock, MemoryKind, PoolBuilder, PoolHandle, PoolKind, ProviderHandle, discovery,
+};
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -41,6 +43,11 @@ macro_rules! on {
 }
 pub(crate) use on;
 
+/// For a pool whose clock stands still, so that nothing decays on a slow machine.
+pub fn builder(provider: &ProviderHandle) -> PoolBuilder {
+    PoolHandle::builder(provider).clock(Arc::new(ManualClock::new()))
+}
+
 /// A simulated device that must have seen no misuse, and hold nothing, when the test ends.
 pub struct Bench {
     pub variant: Variant,
@@ -73,7 +80,7 @@ impl Bench {
     }
 
     pub fn pool_with(&self, adjust: impl FnOnce(PoolBuilder) -> PoolBuilder) -> PoolHandle {
-        adjust(PoolHandle::builder(&self.provider))
+        adjust(builder(&self.provider))
             .kind(self.variant.0)
             .unwrap()
     }
@@ -126,6 +133,20 @@ pub static PRESENT: LazyLock<Vec<String>> = LazyLock::new(|| {
     std::mem::forget(on_nvidia);
     present
 });
+
+/// The providers of one real device reclaim from each other's pools. A test that brings that about
+/// takes this for writing, and one that expects exact figures for reading.
+pub static DEVICES: RwLock<()> = RwLock::new(());
+
+/// Runs `test` in a process of its own, and there returns `None`. Here it returns the output.
+pub fn alone(test: impl FnOnce()) -> Option<String> {
+    if usmpool_rig::is_rerun() {
+        test();
+        return None;
+    }
+    // The validation layer ends with the driver, which is before the frees at exit.
+    Some(usmpool_rig::rerun_test(&["--unchecked"], &[]))
+}
 
 /// SplitMix64.
 pub struct Random(pub u64);

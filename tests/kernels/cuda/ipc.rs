@@ -1,17 +1,12 @@
 //! Pooled device blocks shared with a second process.
 
-use std::env;
-use std::io::{self, Read, Write};
-use std::process::{Command, Stdio};
+use std::io::{self, Read};
 
 use usmpool::{ArenaParams, ErrorKind, PoolHandle, ipc};
 
 use super::rig::Cuda;
 use crate::gpu::{Gpu, KIB, MIB};
 use crate::pooled::arena;
-
-const IS_CONSUMER: &str = "USMPOOL_TEST_IPC_CONSUMER";
-const TEST: &str = "cuda::ipc::another_process_reads_and_writes_pooled_blocks";
 
 /// Sizes and alignments: neighbours in a slab, an extent, and one that the driver can't align.
 const BLOCKS: [(u64, u64); 4] = [(KIB, 0), (KIB, 0), (5 * MIB, 0), (64 * KIB, 8 * MIB)];
@@ -41,7 +36,7 @@ fn consume(gpu: &Cuda) {
 #[ignore = "needs an NVIDIA GPU"]
 fn another_process_reads_and_writes_pooled_blocks() {
     let gpu = Cuda::open();
-    if env::var_os(IS_CONSUMER).is_some() {
+    if usmpool_rig::is_rerun() {
         return consume(&gpu);
     }
     let (provider, queue) = (gpu.provider(), gpu.queue());
@@ -67,22 +62,7 @@ fn another_process_reads_and_writes_pooled_blocks() {
     }
     queue.finish();
 
-    let mut consumer = Command::new(env::current_exe().unwrap());
-    consumer
-        .args([TEST, "--exact", "--ignored"])
-        .env(IS_CONSUMER, "1");
-    let mut consumer = consumer
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    consumer.stdin.take().unwrap().write_all(&handles).unwrap();
-    let output = consumer.wait_with_output().unwrap();
-    assert!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stdout)
-    );
+    usmpool_rig::rerun_test(&[], &handles);
     for (seed, (block, size)) in (100..).zip(&blocks) {
         assert!(queue.holds(block.address(), *size, seed));
     }

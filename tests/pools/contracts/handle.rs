@@ -8,7 +8,7 @@ use usmpool::{
 };
 
 use super::{blocks, churn, number};
-use crate::support::{ARENA, GIB, KIB, MIB, Variant, assert_mentions, on};
+use crate::support::{ARENA, GIB, KIB, MIB, Variant, alone, assert_mentions, on};
 
 on!(every_pool:
     a_pool_tells_its_settings,
@@ -245,60 +245,60 @@ fn idle_memory_is_known_to_the_budget(variant: Variant) {
     assert_eq!(idle(), pool.stats().held);
 }
 
-/// Writes down the calls to the pool of this name. Other tests' pools are told too, and ignored.
+/// Writes down the calls to every pool.
 #[derive(Default)]
 struct Diary(Mutex<Vec<String>>);
 
 impl Diary {
-    fn write(&self, pool: &PoolInfo<'_>, entry: String) {
-        if pool.name == "observed" {
-            self.0.lock().unwrap().push(entry);
-        }
+    fn write(&self, entry: String) {
+        self.0.lock().unwrap().push(entry);
     }
 }
 
 impl Observer for Diary {
-    fn allocated(&self, pool: &PoolInfo<'_>, _: Address, size: u64, _: u64, on: Option<u64>) {
-        self.write(pool, format!("allocated {size} {}", on.is_some()));
+    fn allocated(&self, _: &PoolInfo<'_>, _: Address, size: u64, _: u64, on: Option<u64>) {
+        self.write(format!("allocated {size} {}", on.is_some()));
     }
 
-    fn failed(&self, pool: &PoolInfo<'_>, size: u64, _: u64) {
-        self.write(pool, format!("failed {size}"));
+    fn failed(&self, _: &PoolInfo<'_>, size: u64, _: u64) {
+        self.write(format!("failed {size}"));
     }
 
-    fn freed(&self, pool: &PoolInfo<'_>, _: Address, on: Option<u64>) {
-        self.write(pool, format!("freed {}", on.is_some()));
+    fn freed(&self, _: &PoolInfo<'_>, _: Address, on: Option<u64>) {
+        self.write(format!("freed {}", on.is_some()));
     }
 
-    fn used(&self, pool: &PoolInfo<'_>, _: Address, _: u64) {
-        self.write(pool, "used".into());
+    fn used(&self, _: &PoolInfo<'_>, _: Address, _: u64) {
+        self.write("used".into());
     }
 
-    fn destroyed(&self, pool: &PoolInfo<'_>) {
-        self.write(pool, "destroyed".into());
+    fn destroyed(&self, _: &PoolInfo<'_>) {
+        self.write("destroyed".into());
     }
 }
 
 #[test]
 fn an_observer_hears_every_call_of_old_pools_and_new_until_it_is_removed() {
-    let (bench, diary) = (ARENA.on(GIB), Arc::new(Diary::default()));
-    let observed = || bench.pool_with(|builder| builder.name("observed"));
-    let (old, stream) = (observed(), bench.device.stream() as StreamHandle);
-    churn(&old, 1, 512);
-    usmpool::observe_all(Some(diary.clone()));
-    churn(&old, 1, 512);
-    churn(&old, 1, 100_000);
-    let new = observed();
-    let address = new.allocate_on(1000, 0, &stream).unwrap();
-    new.record_use(address, &stream).unwrap();
-    unsafe { new.free_on(address, &stream) }.unwrap();
-    assert!(unsafe { new.free(address) }.is_err() && new.allocate(0).is_err());
-    drop(new);
-    usmpool::observe_all(None);
-    churn(&old, 1, 512);
-    assert_eq!(
-        diary.0.lock().unwrap().join(", "),
-        "allocated 512 false, freed false, allocated 100000 false, freed false, \
+    // An observer would send other tests' pools down other paths.
+    alone(|| {
+        let (bench, diary) = (ARENA.on(GIB), Arc::new(Diary::default()));
+        let (old, stream) = (bench.pool(), bench.device.stream() as StreamHandle);
+        churn(&old, 1, 512);
+        usmpool::observe_all(Some(diary.clone()));
+        churn(&old, 1, 512);
+        churn(&old, 1, 100_000);
+        let new = bench.pool();
+        let address = new.allocate_on(1000, 0, &stream).unwrap();
+        new.record_use(address, &stream).unwrap();
+        unsafe { new.free_on(address, &stream) }.unwrap();
+        assert!(unsafe { new.free(address) }.is_err() && new.allocate(0).is_err());
+        drop(new);
+        usmpool::observe_all(None);
+        churn(&old, 1, 512);
+        assert_eq!(
+            diary.0.lock().unwrap().join(", "),
+            "allocated 512 false, freed false, allocated 100000 false, freed false, \
          allocated 1000 true, used, freed true, failed 0, destroyed"
-    );
+        );
+    });
 }

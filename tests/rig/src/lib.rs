@@ -5,8 +5,10 @@
 
 use std::env;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::thread;
 
 /// The libraries that implement a device, as opposed to the loaders in front of them.
 const DRIVER_LIBRARIES: [&str; 5] = [
@@ -16,6 +18,8 @@ const DRIVER_LIBRARIES: [&str; 5] = [
     "libintelocl.so",
     "libnvidia-opencl.so",
 ];
+
+const RERUN: &str = "USMPOOL_TEST_RERUN";
 
 /// The driver that this process was started on.
 #[derive(Clone, Debug)]
@@ -74,16 +78,55 @@ impl Driver {
 
     /// A command that starts this test binary again, on the same driver.
     pub fn rerun(&self) -> Command {
+        self.rerun_with(&[])
+    }
+
+    fn rerun_with(&self, options: &[&str]) -> Command {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/with-driver");
         let mut command = Command::new(script);
         // Not `current_exe`, which names the dynamic loader when the driver brings its own.
         let this_program = env::args_os().next().expect("the program's name");
-        command.arg(&self.name).arg(this_program);
+        command.args(options).arg(&self.name).arg(this_program);
         command
             .env_remove("LD_LIBRARY_PATH")
             .env_remove("LD_PRELOAD");
         command
     }
+}
+
+/// Whether [`rerun_test`] started this process.
+pub fn is_rerun() -> bool {
+    env::var_os(RERUN).is_some()
+}
+
+/// Runs the calling test again in a process of its own, with `input` on its standard input, and on the
+/// same driver under these `options` of `scripts/with-driver`. Panics unless it passes, and returns
+/// what it printed.
+pub fn rerun_test(options: &[&str], input: &[u8]) -> String {
+    let mut command = match Driver::get() {
+        Some(driver) => driver.rerun_with(options),
+        None => Command::new(env::current_exe().expect("this program's path")),
+    };
+    let test = thread::current();
+    let mut child = command
+        .arg(test.name().expect("a test's thread has its name"))
+        .args(["--exact", "--include-ignored", "--nocapture"])
+        .env(RERUN, "1")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .expect("this program starts");
+    // If it has ended already, its output says why.
+    let _ = child.stdin.take().expect("piped above").write_all(input);
+    let output = child.wait_with_output().expect("the child's output");
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    assert!(
+        output.status.success() && text.contains("1 passed"),
+        "{}: {text}",
+        output.status
+    );
+    text
 }
 
 fn is_driver(path: &Path) -> bool {
