@@ -73,16 +73,23 @@ fn nothing_is_reused_or_released_before_its_event(variant: Variant) {
 }
 
 fn memory_pending_on_another_stream_is_handed_over_in_order(variant: Variant) {
-    let bench = variant.on(80 * GIB);
-    let pool = bench.pool_with(|builder| builder.limit(GIB));
-    let ((a, on_a), (b, on_b)) = (stream(&bench), stream(&bench));
-    unsafe { pool.free_on(written(&pool, 768 * MIB, &b), &on_b) }.unwrap();
-    let address = written(&pool, 512 * MIB, &a);
-    // Only a pool that splits blocks can serve it with no trip to the driver.
-    if variant.0 == usmpool::PoolKind::Arena {
-        assert_eq!(bench.device.counters().host_waits, 0);
+    for freed_on_the_stream in [true, false] {
+        let bench = variant.on(80 * GIB);
+        let pool = bench.pool_with(|builder| builder.limit(GIB));
+        let ((a, on_a), (b, on_b)) = (stream(&bench), stream(&bench));
+        let (pending, event) = (written(&pool, 768 * MIB, &b), b.event());
+        match freed_on_the_stream {
+            true => unsafe { pool.free_on(pending, &on_b) },
+            false => unsafe { pool.free_after(pending, event.clone()) },
+        }
+        .unwrap();
+        // The device reports a race, unless this kernel is ordered after the event.
+        let address = written(&pool, 512 * MIB, &a);
+        let counters = bench.device.counters();
+        assert_eq!((counters.host_waits, counters.stream_waits), (0, 1));
+        assert!(!event.is_finished());
+        unsafe { pool.free_on(address, &on_a) }.unwrap();
     }
-    unsafe { pool.free_on(address, &on_a) }.unwrap();
 }
 
 fn a_host_that_runs_ahead_holds_few_buffers_and_never_blocks(variant: Variant) {
