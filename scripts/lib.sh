@@ -36,15 +36,17 @@ need() {
 }
 
 # run_steps SCRIPT...: runs each one from the repository's root, and ends with the last lines of
-# each that failed, and a table of results. A step that hangs fails after $USMPOOL_STEP_LIMIT.
+# each that failed, and a table of results. With CI set, a step that hangs fails after 15 minutes.
 run_steps() {
-    local step status started passed=0 failed=0 skipped=0 results=() log failures=()
+    local step status started passed=0 failed=0 skipped=0 results=() log failures=() limit=()
+    # Not for a terminal: timeout gives the step a process group of its own, which Ctrl-C misses.
+    [[ -z ${CI:-} ]] || limit=(timeout --verbose --kill-after=10s 15m)
     cd "$ROOT" || return
     log=$(mktemp)
     for step; do
         printf '\n==== %s\n' "${step##*/}"
         status=0 started=$SECONDS
-        timeout --foreground --verbose "${USMPOOL_STEP_LIMIT:-25m}" "$step" 2>&1 | tee "$log" || status=$?
+        "${limit[@]}" "$step" 2>&1 | tee "$log" || status=$?
         case $status in
         0) status=ok passed=$((passed + 1)) ;;
         "$SKIPPED") status=SKIPPED skipped=$((skipped + 1)) ;;
