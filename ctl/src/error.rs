@@ -138,7 +138,7 @@ impl Error {
 
 /// The candidate that is most like `wrong`. One that only adds leading components (`stats.held` for
 /// `held`) counts as very near.
-pub fn nearest(wrong: &str, candidates: impl IntoIterator<Item = String>) -> Option<String> {
+pub(crate) fn nearest(wrong: &str, candidates: impl IntoIterator<Item = String>) -> Option<String> {
     let wrong = clip(wrong).to_lowercase();
     let depth = wrong.split('.').count();
     candidates.into_iter().min_by_key(|candidate| {
@@ -160,8 +160,8 @@ fn clip(text: &str) -> &str {
         .map_or(text, |(end, _)| &text[..end])
 }
 
-/// Users' text, safe to put in a log line or on a terminal.
-pub(crate) fn quote(text: &str) -> String {
+/// The start of a user's text in quotes, safe to put in a log line or on a terminal.
+pub fn quote(text: &str) -> String {
     let shown = clip(text);
     format!(
         "{shown:?}{}",

@@ -37,14 +37,14 @@ pub use config::{MAX_CONFIG_BYTES, Setting, join_config, parse_config};
 pub use defaults::{
     CONFIG_VARIABLE, Defaults, clear_defaults, configure, load_environment, pause, unused_defaults,
 };
-pub use error::{Error, Result, nearest};
+pub use error::{Error, Result, quote};
 pub use node::{Access, Entry, HasKnobs, Knobs, Node};
 pub use registry::{Object, Registration, next_id, objects, register};
 pub use schema::{ANY, Kind, Mount, POOL, PROVIDER, kinds, schema};
 pub use table::{Outcome, Table};
 pub use tree::{Tree, get, get_all, list, run, set};
 pub use types::{Bool, Choice, Count, Optional, Size, Text, Time, Typed};
-pub use value::{Bytes, Type, Value, parse_size};
+pub use value::{Bytes, Type, Value, normal_name, parse_size};
 
 /// Makes a [`Kind`] or a [`Mount`] known when the program is linked, so that `USMPOOL_CONF` can be
 /// checked in full before the first object exists.

@@ -2,7 +2,7 @@
 
 use crate::node::unknown_among;
 use crate::value::same_word;
-use crate::{Access, Entry, Error, Knobs, Node, Result};
+use crate::{Access, Entry, Error, Knobs, Node, Result, normal_name};
 
 /// The section of pools.
 pub const POOL: &str = "pool";
@@ -13,7 +13,7 @@ pub const ANY: &str = "*";
 
 /// One `USMPOOL_CONF` serves every library and command in a process tree, so a program that does not
 /// link one of these sections leaves its settings to those that do.
-const SHARED_SECTIONS: [&str; 4] = [POOL, PROVIDER, "trace", "umf"];
+const SHARED_SECTIONS: [&str; 5] = [POOL, PROVIDER, "pool_set", "trace", "umf"];
 
 /// A kind's name must be this long before a selector one letter away is taken for a typo.
 const MIN_MISSPELT_KIND: usize = 5;
@@ -253,10 +253,10 @@ impl ObjectPath<'_> {
 
     /// Any word could be the name of a later object, but `arnea` is not. `arena2` may well be.
     fn misspelt_kind(&self) -> Option<&'static str> {
-        let selector = self.selector.to_ascii_lowercase().replace('_', "-");
+        let selector = normal_name(self.selector);
         let kinds = kinds(self.section);
         let is_variant = |kind: &&str| {
-            let rest = selector.strip_prefix(&kind.replace('_', "-"));
+            let rest = selector.strip_prefix(&normal_name(kind));
             rest.is_some_and(|rest| !rest.starts_with(|c: char| c.is_alphabetic()))
         };
         if kinds.iter().any(is_variant) {
@@ -265,7 +265,7 @@ impl ObjectPath<'_> {
         kinds.into_iter().find(|kind| {
             kind.len() >= MIN_MISSPELT_KIND
                 && selector.len().abs_diff(kind.len()) <= 1
-                && strsim::osa_distance(&selector, &kind.replace('_', "-")) == 1
+                && strsim::osa_distance(&selector, &normal_name(kind)) == 1
         })
     }
 }

@@ -1,10 +1,14 @@
 //! Calls by whole path, over every live object and mounted section.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 
+use crate::error::nearest;
 use crate::node::set_together;
 use crate::schema::{ObjectPath, Target, mounts, object_sections, unknown};
-use crate::{ANY, Entry, Error, Node, Object, Result, Value, load_environment, nearest, objects};
+use crate::{
+    ANY, Entry, Error, Node, Object, Result, Value, load_environment, normal_name, objects,
+};
 
 /// Reads a path. Its selector must match exactly one object that has the tail.
 pub fn get(path: &str) -> Result<Value> {
@@ -22,17 +26,13 @@ pub fn get(path: &str) -> Result<Value> {
 /// Reads a path of every object that matches. Each value comes with a path to that object alone.
 pub fn get_all(path: &str) -> Result<Vec<(String, Value)>> {
     let found = Found::at(path)?;
-    let read = |(prefix, node): (String, &dyn Node)| {
+    let read = |(prefix, node): &(String, Arc<dyn Node>)| {
         let value = node
             .get(found.tail)
             .map_err(|error| error.under(&found.prefix))?;
         Ok((format!("{prefix}.{}", found.tail), value))
     };
-    found
-        .nodes
-        .iter()
-        .map(|(prefix, node)| read((prefix.clone(), &**node)))
-        .collect()
+    found.nodes.iter().map(read).collect()
 }
 
 /// Sets a path of every live object that matches: of all of them or, on an error, of none.
@@ -80,7 +80,7 @@ pub fn list() -> Vec<Entry> {
 struct Found<'a> {
     prefix: String,
     tail: &'a str,
-    nodes: Vec<(String, std::sync::Arc<dyn Node>)>,
+    nodes: Vec<(String, Arc<dyn Node>)>,
 }
 
 impl<'a> Found<'a> {
@@ -95,7 +95,7 @@ impl<'a> Found<'a> {
             } => Ok(Self {
                 prefix: section.to_owned(),
                 tail,
-                nodes: vec![(section.to_owned(), std::sync::Arc::new(knobs))],
+                nodes: vec![(section.to_owned(), Arc::new(knobs))],
             }),
             Target::Elsewhere => Err(unknown(path)),
         }
@@ -151,11 +151,10 @@ fn nothing_at(path: ObjectPath<'_>, selected: &[Object]) -> Error {
 
 /// Each live object of a section with a selector that picks it alone: its name if that does, or its id.
 fn labelled(section: &str) -> Vec<(String, Object)> {
-    let fold = |word: &str| word.to_ascii_lowercase().replace('-', "_");
     let objects = objects(section, ANY);
     let mut matches = HashMap::<String, usize>::new();
     for object in &objects {
-        let (kind, name) = (fold(&object.kind), fold(&object.name));
+        let (kind, name) = (normal_name(&object.kind), normal_name(&object.name));
         *matches.entry(kind.clone()).or_default() += usize::from(kind != name);
         *matches.entry(name).or_default() += 1;
     }
@@ -165,7 +164,7 @@ fn labelled(section: &str) -> Vec<(String, Object)> {
             && name
                 .chars()
                 .all(|c| c.is_alphanumeric() || "-_:".contains(c));
-        if plain && matches.get(&fold(name)) == Some(&1) {
+        if plain && matches.get(&normal_name(name)) == Some(&1) {
             name.to_owned()
         } else {
             format!("#{}", object.id)

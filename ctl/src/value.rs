@@ -150,16 +150,26 @@ impl fmt::Display for Type {
     }
 }
 
-/// Whether two names are the same but for case, and `-` against `_`.
+/// A name in its usual spelling. Names ignore case, and `_` equals `-`.
+pub fn normal_name(name: &str) -> String {
+    name.chars().map(normal_char).collect()
+}
+
+/// Whether two names have the same [`normal_name`].
 pub(crate) fn same_word(left: &str, right: &str) -> bool {
-    let fold = |byte: u8| {
-        if byte == b'-' {
-            b'_'
-        } else {
-            byte.to_ascii_lowercase()
-        }
-    };
-    left.bytes().map(fold).eq(right.bytes().map(fold))
+    left.len() == right.len()
+        && left
+            .chars()
+            .map(normal_char)
+            .eq(right.chars().map(normal_char))
+}
+
+fn normal_char(c: char) -> char {
+    if c == '_' {
+        '-'
+    } else {
+        c.to_ascii_lowercase()
+    }
 }
 
 /// Bytes from a size as people type it: `65536`, `64K`, `64 KiB`, `1.5GiB`, in either case. Every

@@ -8,7 +8,7 @@ use super::{DeviceClass, DeviceReport, Driver, Source, names_on, pick};
 
 pub(super) const HOST: Driver = Driver {
     name: "host",
-    sources: &[Source::new("host", MemoryKind::Host, |number| {
+    sources: &[Source::new("host", |number| {
         only(&HOST, number, OsMemory::new())
     })],
     devices: || {
@@ -25,12 +25,8 @@ pub(super) const HOST: Driver = Driver {
 pub(super) const SIM: Driver = Driver {
     name: "sim",
     sources: &[
-        Source::new("sim", MemoryKind::Device, |number| {
-            only(&SIM, number, simulated(false))
-        }),
-        Source::new("sim-virtual", MemoryKind::Device, |number| {
-            only(&SIM, number, simulated(true))
-        }),
+        Source::new("sim", |number| only(&SIM, number, simulated(false))),
+        Source::new("sim-virtual", |number| only(&SIM, number, simulated(true))),
     ],
     devices: || {
         let provider = simulated(false);

@@ -5,18 +5,14 @@ use usmpool_providers::{MemoryKind, ProviderBuilder, ProviderHandle, Result};
 
 use super::{DeviceClass, DeviceReport, Driver, Source, names_on, pick};
 
+const MANAGED: &str = "cuda-managed";
+
 pub(super) const DRIVER: Driver = Driver {
     name: "cuda",
     sources: &[
-        Source::new("cuda", MemoryKind::Device, |number| {
-            open(number, MemoryKind::Device)
-        }),
-        Source::new("cuda-pinned", MemoryKind::Host, |number| {
-            open(number, MemoryKind::Host)
-        }),
-        Source::new("cuda-managed", MemoryKind::Shared, |number| {
-            open(number, MemoryKind::Shared)
-        }),
+        Source::new("cuda", |number| open(number, MemoryKind::Device)),
+        Source::new("cuda-pinned", |number| open(number, MemoryKind::Host)),
+        Source::new(MANAGED, |number| open(number, MemoryKind::Shared)),
     ],
     devices: || {
         Ok(cuda::devices()?
@@ -33,7 +29,7 @@ fn open(number: usize, kind: MemoryKind) -> Result<ProviderBuilder> {
 }
 
 fn report((number, device): (usize, CudaDevice)) -> DeviceReport {
-    let offered = |source: &&Source| source.kind != MemoryKind::Shared || device.managed_memory;
+    let offered = |source: &&Source| source.name != MANAGED || device.managed_memory;
     DeviceReport {
         providers: names_on(number, DRIVER.sources.iter().filter(offered)),
         class: DeviceClass::of_gpu(device.integrated),

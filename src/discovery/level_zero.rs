@@ -1,27 +1,23 @@
 //! Level Zero GPUs. Those of one driver share a context.
 
 use usmpool_providers::level_zero::{LevelZeroMemory, LevelZeroProvider, Loader};
-use usmpool_providers::{MemoryKind, ProviderBuilder, ProviderHandle, Result};
+use usmpool_providers::{ProviderBuilder, ProviderHandle, Result};
 
 use super::{DeviceClass, DeviceReport, Driver, Source, names_on};
 
 pub(super) const DRIVER: Driver = Driver {
     name: "level-zero",
     sources: &[
-        Source::new("level-zero", MemoryKind::Device, |number| {
-            open(number, LevelZeroMemory::Device)
-        }),
-        Source::new("level-zero-host", MemoryKind::Host, |number| {
+        Source::new("level-zero", |number| open(number, LevelZeroMemory::Device)),
+        Source::new("level-zero-host", |number| {
             open(number, LevelZeroMemory::Host)
         }),
-        Source::new("level-zero-shared", MemoryKind::Shared, |number| {
+        Source::new("level-zero-shared", |number| {
             open(number, LevelZeroMemory::Shared)
         }),
-        Source::new(
-            "level-zero-shared-read-only",
-            MemoryKind::Shared,
-            |number| open(number, LevelZeroMemory::SharedReadOnly),
-        ),
+        Source::new("level-zero-shared-read-only", |number| {
+            open(number, LevelZeroMemory::SharedReadOnly)
+        }),
     ],
     devices,
 };

@@ -25,7 +25,8 @@ mod level_zero;
 #[cfg(feature = "opencl")]
 mod opencl;
 
-use usmpool_providers::{Error, ErrorKind, MemoryKind, ProviderBuilder, ProviderHandle, Result};
+use usmpool_ctl::{normal_name, quote};
+use usmpool_providers::{Error, ErrorKind, ProviderBuilder, ProviderHandle, Result};
 
 /// What one driver offers.
 #[derive(Clone, Debug)]
@@ -86,17 +87,13 @@ struct Driver {
 /// A provider's name, and how to open it on the device with a given number.
 struct Source {
     name: &'static str,
-    kind: MemoryKind,
+
     open: fn(usize) -> Result<ProviderBuilder>,
 }
 
 impl Source {
-    const fn new(
-        name: &'static str,
-        kind: MemoryKind,
-        open: fn(usize) -> Result<ProviderBuilder>,
-    ) -> Self {
-        Self { name, kind, open }
+    const fn new(name: &'static str, open: fn(usize) -> Result<ProviderBuilder>) -> Self {
+        Self { name, open }
     }
 
     fn name_on(&self, device: usize) -> String {
@@ -184,44 +181,26 @@ pub fn builder(name: &str) -> Result<ProviderBuilder> {
     let mut sources = DRIVERS.iter().flat_map(|driver| driver.sources);
     match sources.find(|source| source.name == name) {
         Some(source) => (source.open)(device),
-        None => first_offered(&name, device, None),
+        None => first_offered(&name, device),
     }
 }
 
-/// Opens a driver's preferred provider of one `kind` of memory. `driver` may end in a device's number.
-pub fn builder_of_kind(driver: &str, kind: MemoryKind) -> Result<ProviderBuilder> {
-    let (name, device) = parse(driver)?;
-    first_offered(&name, device, Some(kind))
-}
-
-fn first_offered(name: &str, device: usize, kind: Option<MemoryKind>) -> Result<ProviderBuilder> {
+/// The preferred provider of the driver called `name`.
+fn first_offered(name: &str, device: usize) -> Result<ProviderBuilder> {
     let left_out = |driver: &Driver| driver.sources.is_empty() && name.starts_with(driver.name);
     let Some(driver) = DRIVERS
         .iter()
         .find(|driver| driver.name == name || left_out(driver))
     else {
-        let (what, known): (_, Vec<_>) = match kind {
-            Some(_) => ("driver", DRIVERS.iter().map(|driver| driver.name).collect()),
-            None => ("provider", names().collect()),
-        };
-        let message = format!(
-            "no {what} is called {name:?}; there are {}",
-            known.join(", ")
-        );
+        let known = Vec::from_iter(names()).join(", ");
+        let message = format!("no provider is called {}; there are {known}", quote(name));
         return Err(Error::new(ErrorKind::InvalidArgument, message));
     };
     let devices = (driver.devices)()?;
     let report = pick(driver.name, &devices, device)?;
-    let suits = |source: &&Source| {
-        kind.is_none_or(|kind| kind == source.kind)
-            && report.providers.contains(&source.name_on(device))
-    };
-    let source = driver.sources.iter().find(suits).ok_or_else(|| {
-        let wanted = kind.map_or("addressable".to_owned(), |kind| {
-            format!("{kind:?}").to_lowercase()
-        });
-        Error::unsupported(format_args!("{wanted} memory"), &report.driver)
-    })?;
+    let offered = |source: &&Source| report.providers.contains(&source.name_on(device));
+    let source = (driver.sources.iter().find(offered))
+        .ok_or_else(|| Error::unsupported("addressable memory", &report.driver))?;
     (source.open)(device)
 }
 
@@ -231,7 +210,7 @@ fn parse(text: &str) -> Result<(String, usize)> {
         let message = format!("in {text:?}, the part after the colon must be a device's number");
         Error::new(ErrorKind::InvalidArgument, message)
     })?;
-    Ok((name.trim().to_ascii_lowercase().replace('_', "-"), device))
+    Ok((normal_name(name.trim()), device))
 }
 
 fn pick<'a, T>(driver: &str, devices: &'a [T], number: usize) -> Result<&'a T> {

@@ -1,7 +1,7 @@
 //! OpenCL devices of every platform, GPUs first. A device's providers share one context.
 
 use usmpool_providers::opencl::{self, OpenClContext, OpenClDevice, OpenClMemory, OpenClProvider};
-use usmpool_providers::{MemoryKind, ProviderBuilder, ProviderHandle, Result};
+use usmpool_providers::{ProviderBuilder, ProviderHandle, Result};
 
 use super::{DeviceClass, DeviceReport, Driver, Source, names_on, pick};
 
@@ -14,21 +14,11 @@ const MEMORIES: [OpenClMemory; 5] = {
 pub(super) const DRIVER: Driver = Driver {
     name: "opencl",
     sources: &[
-        Source::new("opencl-usm", MemoryKind::Device, |number| {
-            open(number, MEMORIES[0])
-        }),
-        Source::new("opencl-usm-host", MemoryKind::Host, |number| {
-            open(number, MEMORIES[1])
-        }),
-        Source::new("opencl-usm-shared", MemoryKind::Shared, |number| {
-            open(number, MEMORIES[2])
-        }),
-        Source::new("opencl-svm", MemoryKind::Device, |number| {
-            open(number, MEMORIES[3])
-        }),
-        Source::new("opencl-svm-fine", MemoryKind::Shared, |number| {
-            open(number, MEMORIES[4])
-        }),
+        Source::new("opencl-usm", |number| open(number, MEMORIES[0])),
+        Source::new("opencl-usm-host", |number| open(number, MEMORIES[1])),
+        Source::new("opencl-usm-shared", |number| open(number, MEMORIES[2])),
+        Source::new("opencl-svm", |number| open(number, MEMORIES[3])),
+        Source::new("opencl-svm-fine", |number| open(number, MEMORIES[4])),
     ],
     devices: || {
         Ok(opencl::devices()?

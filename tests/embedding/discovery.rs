@@ -50,10 +50,6 @@ fn a_wrong_name_says_what_would_be_right() {
         assert_eq!(error.kind(), kind, "{error}");
         assert!(error.to_string().contains(hint), "{error}");
     }
-    let lacking = discovery::builder_of_kind("host", MemoryKind::Device)
-        .err()
-        .unwrap();
-    assert_eq!(lacking.kind(), ErrorKind::Unsupported);
 }
 
 #[test]
@@ -100,11 +96,6 @@ fn every_listed_provider_opens_and_the_best_is_a_gpu() {
         }
     }
 
-    let shared = discovery::builder_of_kind("opencl", MemoryKind::Shared)
-        .unwrap()
-        .build()
-        .unwrap();
-    assert_eq!(shared.info().kind, MemoryKind::Shared);
     assert_eq!(
         discovery::open("opencl").unwrap().info().kind,
         MemoryKind::Device

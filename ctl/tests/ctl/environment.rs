@@ -39,7 +39,7 @@ fn the_variable_sets_defaults_and_mounted_sections() {
 #[test]
 fn sections_of_libraries_that_are_not_linked_are_left_to_them() {
     assert_prints(
-        "umf.pool=arena; trace.file=x; pool.*.limit=1",
+        "umf.pool=arena; trace.file=x; pool_set.pooling=off; pool.*.limit=1",
         "limit 1, loud false",
     );
 }
