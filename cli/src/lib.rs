@@ -4,9 +4,6 @@ pub mod replay;
 pub mod report;
 pub mod trace;
 
-/// How much of a user's text a message shows.
-const MAX_QUOTED_CHARS: usize = 80;
-
 /// A user's text with its control characters escaped, so that it cannot steer a terminal.
 pub fn printable(text: &str) -> String {
     let escape = |c: char| {
@@ -17,14 +14,6 @@ pub fn printable(text: &str) -> String {
         }
     };
     text.chars().map(escape).collect()
-}
-
-/// The start of a user's text, in quotes.
-fn quoted(text: &str) -> String {
-    match text.char_indices().nth(MAX_QUOTED_CHARS) {
-        Some((end, _)) => format!("{:?}...", &text[..end]),
-        None => format!("{text:?}"),
-    }
 }
 
 /// A count with its thousands marked: `91,291`.

@@ -8,6 +8,16 @@ use usmpool_providers::os;
 
 use super::{FORMAT_NAME, FORMAT_VERSION};
 
+/// Fills in `%p`, and the `~` that a shell leaves as it is within `USMPOOL_CONF`.
+pub(super) fn expand(path: &Path) -> PathBuf {
+    let id = os::process_id().to_string();
+    let path = (path.to_str()).map_or(path.to_owned(), |path| path.replace("%p", &id).into());
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
 /// A locked file that keeps its old contents until there is something to write.
 pub(super) struct TraceFile {
     file: File,
@@ -16,16 +26,12 @@ pub(super) struct TraceFile {
 }
 
 impl TraceFile {
-    /// `%p` in `path` is the process's id. Child processes inherit `USMPOOL_CONF`, so if another is
-    /// recording to the file, the id is appended.
+    /// Child processes inherit `USMPOOL_CONF`, so if another is recording to the file, the process's id
+    /// is appended to its name.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        let id = os::process_id().to_string();
-        let path = path
-            .to_str()
-            .map_or(path.to_owned(), |path| path.replace("%p", &id).into());
-        match Self::lock(path.clone()) {
+        match Self::lock(path.to_owned()) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                Self::lock(path.with_added_extension(id))
+                Self::lock(path.with_added_extension(os::process_id().to_string()))
             }
             outcome => outcome,
         }

@@ -1,7 +1,6 @@
 //! Turns what pools do into the lines of a trace.
 
-use std::collections::HashMap;
-use std::fmt::{Result, Write};
+use hashbrown::HashMap;
 
 use usmpool_pools::PoolInfo;
 use usmpool_providers::Address;
@@ -20,7 +19,7 @@ pub(super) struct Lines {
     /// Whole lines that are not written yet.
     pub(super) text: String,
     pools: HashMap<u64, Pool>,
-    streams: HashMap<u64, usize>,
+    streams: HashMap<u64, u64>,
     pools_seen: u64,
     blocks_seen: u64,
 }
@@ -33,102 +32,101 @@ impl Lines {
         size: u64,
         align: u64,
         stream: Option<u64>,
-    ) -> Result {
+    ) {
         let id = self.blocks_seen;
         self.blocks_seen += 1;
-        let pool = self.declare(pool)?;
+        let pool = self.declare(pool);
         pool.blocks.insert(address, id);
         let number = pool.number;
-        write!(self.text, "a {id} {size}")?;
-        self.end_line(align, number, stream)
+        self.field("a ", id);
+        self.field(" ", size);
+        self.end_line(align, number, stream);
     }
 
     /// A block from before the recording, or a bad free, leaves no line.
-    pub(super) fn freed(&mut self, pool: u64, address: Address, stream: Option<u64>) -> Result {
+    pub(super) fn freed(&mut self, pool: u64, address: Address, stream: Option<u64>) {
         let Some(id) = self
             .pools
             .get_mut(&pool)
             .and_then(|pool| pool.blocks.remove(&address))
         else {
-            return Ok(());
+            return;
         };
-        write!(self.text, "f {id}")?;
-        self.end_line(0, 0, stream)
+        self.field("f ", id);
+        self.end_line(0, 0, stream);
     }
 
-    pub(super) fn used(&mut self, pool: u64, address: Address, stream: u64) -> Result {
-        let Some(id) = self
+    pub(super) fn used(&mut self, pool: u64, address: Address, stream: u64) {
+        let Some(&id) = self
             .pools
             .get(&pool)
             .and_then(|pool| pool.blocks.get(&address))
         else {
-            return Ok(());
+            return;
         };
-        write!(self.text, "u {id}")?;
-        self.end_line(0, 0, Some(stream))
+        self.field("u ", id);
+        self.end_line(0, 0, Some(stream));
     }
 
-    pub(super) fn refused(&mut self, pool: &PoolInfo<'_>, size: u64, align: u64) -> Result {
-        let number = self.declare(pool)?.number;
-        write!(self.text, "x {size}")?;
-        self.end_line(align, number, None)
+    pub(super) fn refused(&mut self, pool: &PoolInfo<'_>, size: u64, align: u64) {
+        let number = self.declare(pool).number;
+        self.field("x ", size);
+        self.end_line(align, number, None);
     }
 
     /// Blocks that were still live go with their pool.
-    pub(super) fn destroyed(&mut self, pool: u64) -> Result {
+    pub(super) fn destroyed(&mut self, pool: u64) {
         let Some(pool) = self.pools.remove(&pool) else {
-            return Ok(());
+            return;
         };
         let mut leaked: Vec<_> = pool.blocks.into_values().collect();
         leaked.sort_unstable();
-        leaked
-            .into_iter()
-            .try_for_each(|id| writeln!(self.text, "f {id}"))?;
-        writeln!(self.text, "d {}", pool.number)
+        for id in leaked {
+            self.field("f ", id);
+            self.text.push('\n');
+        }
+        self.field("d ", pool.number);
+        self.text.push('\n');
     }
 
     /// A recording of nothing stays empty, and so leaves an older file alone.
-    pub(super) fn end(&mut self) -> Result {
+    pub(super) fn end(&mut self) {
         if self.pools_seen > 0 {
-            self.text.write_str("end\n")
-        } else {
-            Ok(())
+            self.text.push_str("end\n");
         }
     }
 
-    fn declare(&mut self, label: &PoolInfo<'_>) -> std::result::Result<&mut Pool, std::fmt::Error> {
-        let number = self.pools_seen;
-        if !self.pools.contains_key(&label.id) {
+    fn declare(&mut self, pool: &PoolInfo<'_>) -> &mut Pool {
+        self.pools.entry(pool.id).or_insert_with(|| {
+            let number = self.pools_seen;
             self.pools_seen += 1;
-            writeln!(
-                self.text,
-                "p {number} {} {}",
-                word(label.name),
-                word(label.kind)
-            )?;
-        }
-        Ok(self.pools.entry(label.id).or_insert_with(|| Pool {
-            number,
-            blocks: HashMap::new(),
-        }))
+            self.text += &format!("p {number} {} {}\n", word(pool.name), word(pool.kind));
+            Pool {
+                number,
+                blocks: HashMap::new(),
+            }
+        })
     }
 
-    fn end_line(&mut self, align: u64, pool: u64, stream: Option<u64>) -> Result {
+    fn end_line(&mut self, align: u64, pool: u64, stream: Option<u64>) {
         if align != 0 {
-            write!(self.text, " align={align}")?;
+            self.field(" align=", align);
         }
         if pool != 0 {
-            write!(self.text, " pool={pool}")?;
+            self.field(" pool=", pool);
         }
         if let Some(stream) = stream {
-            let next = self.streams.len();
-            write!(
-                self.text,
-                " stream={}",
-                self.streams.entry(stream).or_insert(next)
-            )?;
+            let next = self.streams.len() as u64;
+            let number = *self.streams.entry(stream).or_insert(next);
+            self.field(" stream=", number);
         }
-        self.text.write_char('\n')
+        self.text.push('\n');
+    }
+
+    #[inline(always)]
+    fn field(&mut self, label: &str, number: u64) {
+        self.text.push_str(label);
+        self.text.push_str(itoa::Buffer::new().format(number));
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod file;
 mod lines;
+mod process;
 mod recorder;
 
 use std::path::{Path, PathBuf};
@@ -56,7 +57,8 @@ usmpool_ctl::declare!(Mount::new("trace", || KNOBS.on(&())));
 
 /// Records the calls to every pool in the file at `path`, in place of any earlier recording.
 ///
-/// `%p` in the path is the process id. If another process is recording to the file, `.PID` is appended.
+/// `%p` in the path is the process id, and a leading `~` the home folder. If another process is
+/// recording to the file, `.PID` is appended.
 pub fn start(path: impl AsRef<Path>) -> Result<()> {
     usmpool_ctl::load_environment()?;
     switch(Some(path.as_ref()))
@@ -81,11 +83,12 @@ fn current() -> MutexGuard<'static, Option<Arc<Recorder>>> {
 
 fn switch(path: Option<&Path>) -> Result<()> {
     static EXIT_HOOK: Once = Once::new();
+    let path = path.map(file::expand);
     let mut current = current();
-    if current.as_ref().map(|recorder| recorder.path()) == path {
+    if current.as_ref().map(|recorder| recorder.path()) == path.as_deref() {
         return Ok(());
     }
-    let next = path.map(open).transpose()?;
+    let next = path.as_deref().map(open).transpose()?;
     EXIT_HOOK.call_once(|| os::at_exit(end_at_exit));
     usmpool_pools::observe_all(next.clone().map(|recorder| recorder as _));
     if let Some(previous) = std::mem::replace(&mut *current, next) {

@@ -1,15 +1,16 @@
 //! The observer that writes a trace.
 
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
-use std::{fmt, io};
 
 use usmpool_pools::{Observer, PoolInfo};
-use usmpool_providers::{Address, os};
+use usmpool_providers::Address;
 
 use super::file::TraceFile;
 use super::lines::Lines;
+use super::process;
 
 /// Bytes that may wait in memory before they are written.
 pub(super) static BUFFER: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +33,7 @@ struct State {
 
 impl Recorder {
     pub(super) fn open(path: &Path) -> io::Result<Self> {
+        process::follow_forks();
         let file = TraceFile::open(path)?;
         let path = file.path().to_owned();
         let state = State {
@@ -41,7 +43,7 @@ impl Recorder {
         };
         Ok(Self {
             path,
-            process: os::process_id(),
+            process: process::id(),
             state: Mutex::new(state),
         })
     }
@@ -53,22 +55,19 @@ impl Recorder {
     /// Marks the trace as complete, and writes what is buffered.
     pub(super) fn end(&self) {
         self.record(|state| {
-            if std::mem::replace(&mut state.ended, true) {
-                Ok(())
-            } else {
-                state.lines.end()
+            if !std::mem::replace(&mut state.ended, true) {
+                state.lines.end();
             }
         });
     }
 
-    fn record(&self, event: impl FnOnce(&mut State) -> fmt::Result) {
+    fn record(&self, event: impl FnOnce(&mut State)) {
         // A forked child shares the file, and may have inherited the lock while it was held.
-        if os::process_id() != self.process {
+        if process::id() != self.process {
             return;
         }
         let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        // Writing to a string cannot fail.
-        let _ = event(&mut state);
+        event(&mut state);
         let outcome = state.flush_if_due();
         drop(state);
         if let Err(error) = outcome {

@@ -58,14 +58,16 @@ impl Options {
         let Some(wanted) = &self.path else {
             return Ok(schema);
         };
-        let wanted = wanted.trim_end_matches('.');
+        let mut parts = Vec::from_iter(wanted.trim_end_matches('.').split('.'));
         // Paths of every kind are shown for the kind that is asked about.
-        let mut parts = wanted.split('.');
-        let kinds = ctl::kinds(parts.next().unwrap_or_default());
-        let kind = parts
-            .next()
-            .filter(|kind| kinds.contains(kind))
-            .unwrap_or(ANY);
+        let selector = parts.get(1).map(|selector| ctl::normal_name(selector));
+        let kind = ctl::kinds(parts[0])
+            .into_iter()
+            .find(|&kind| Some(kind) == selector.as_deref());
+        if let Some(kind) = kind {
+            parts[1] = kind;
+        }
+        let (wanted, kind) = (&parts.join("."), kind.unwrap_or(ANY));
         let entries: Vec<_> = schema
             .into_iter()
             .map(|it| Entry {

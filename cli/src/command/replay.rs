@@ -2,11 +2,12 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use serde::Serialize;
 use usmpool::ctl::{self, Bytes};
-use usmpool::{PoolKind, discovery};
+use usmpool::{PoolKind, Shortage, discovery, record};
 use usmpool_cli::replay::{Replay, Run};
 use usmpool_cli::trace::Trace;
 use usmpool_cli::{grouped, printable, report};
@@ -20,10 +21,10 @@ pub struct Options {
     trace: PathBuf,
     /// Where memory comes from: sim or sim-virtual (a simulated 80 GiB GPU), host, or a name from
     /// `usmpool devices` [default: the best device, else host]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = parse_provider)]
     provider: Option<String>,
-    /// The simulated device's memory, for a job from a larger GPU [default: 80GiB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "provider")]
+    /// Replay on a simulated GPU with this much memory
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     sim_memory: Option<u64>,
     /// arena, disjoint, proxy or all; several are compared side by side [default: arena]
     #[arg(long, value_name = "NAME", value_delimiter = ',', value_parser = parse_pools)]
@@ -64,6 +65,10 @@ fn parse_pools(name: &str) -> Result<Pools, String> {
     }
 }
 
+fn parse_provider(name: &str) -> Result<String, String> {
+    Ok(ctl::normal_name(name.trim()))
+}
+
 fn parse_size(text: &str) -> Result<u64, String> {
     ctl::parse_size(text).ok_or_else(|| format!("it accepts {}", ctl::Type::Size.accepts()))
 }
@@ -83,18 +88,28 @@ struct Json<'a> {
 
 impl Options {
     pub fn run(&self, out: &mut dyn Write) -> Outcome {
-        self.set
-            .iter()
-            .try_for_each(|config| apply(config).map_err(|error| format!("--set: {error}")))?;
+        spare_an_old_recording()?;
+        for config in &self.set {
+            apply(config).map_err(|error| format!("--set: {error}"))?;
+        }
         self.spare_the_trace()?;
+        let spinner = ProgressBar::new_spinner()
+            .with_message("reading the trace")
+            .with_finish(ProgressFinish::AndClear);
+        spinner.enable_steady_tick(Duration::from_millis(100));
         let trace = Trace::open_only(&self.trace, self.only.as_deref())?;
+        drop(spinner);
         let name = self.trace.display().to_string();
         trace
             .notes()
             .iter()
             .for_each(|note| tell("note", &format!("{name}: {note}")));
 
-        let provider = self.provider.clone().unwrap_or_else(discovery::best_name);
+        let provider = match (&self.provider, self.sim_memory) {
+            (Some(name), _) => name.clone(),
+            (None, Some(_)) => "sim".to_owned(),
+            (None, None) => discovery::best_name(),
+        };
         let (kinds, asked_for) = self.kinds();
         let runs = kinds
             .into_iter()
@@ -117,6 +132,12 @@ impl Options {
             .iter()
             .filter_map(failure)
             .for_each(|failure| tell("note", &failure));
+        if let Some(advice) = runs[..asked_for]
+            .iter()
+            .find_map(|run| self.advice(&trace, run))
+        {
+            tell("note", &advice);
+        }
         let mut failures: Vec<_> = runs[..asked_for].iter().filter_map(failure).collect();
         let last = failures.pop();
         failures.iter().for_each(|failure| tell("error", failure));
@@ -141,14 +162,33 @@ impl Options {
         (kinds, count)
     }
 
-    /// `USMPOOL_CONF` is often still set from recording the very trace that is replayed.
+    /// What the pool's own explanation of a shortage can't know.
+    fn advice(&self, trace: &Trace, run: &Run) -> Option<String> {
+        let shortage = run.failure.as_ref()?.shortage?;
+        let peak = Bytes(trace.peak_live());
+        let too_low = shortage.limit.filter(|&limit| limit < peak.0).map(|limit| {
+            format!(
+                "the trace has {peak} live at its peak, so no pool can complete it in {}",
+                Bytes(limit)
+            )
+        });
+        let remedy = if matches!(shortage.cause, Shortage::Budget | Shortage::Driver) {
+            Some("--sim-memory SIZE replays it on a simulated GPU of any size")
+        } else if !self.smallest_limit {
+            Some("--smallest-limit finds how much it needs")
+        } else {
+            run.smallest_limit.is_none().then_some(
+                "the search found no limit under which it completes; try a larger --sim-memory",
+            )
+        };
+        let parts = Vec::from_iter(too_low.as_deref().into_iter().chain(remedy));
+        (!parts.is_empty()).then(|| parts.join("; "))
+    }
+
     fn spare_the_trace(&self) -> Outcome {
         let is_trace = |path: &Path| same_file::is_same_file(path, &self.trace).unwrap_or(false);
-        if ctl::get("trace.file")?
-            .as_str()
-            .is_some_and(|file| is_trace(file.as_ref()))
-        {
-            ctl::set("trace.file", "none")?;
+        if record::path().as_deref().is_some_and(is_trace) {
+            record::stop()?;
         }
         if self.report.as_deref().is_some_and(is_trace) {
             return Err("--report names the trace itself, and would overwrite it".into());
@@ -176,7 +216,7 @@ impl Options {
                 10 * events,
                 format!("searching for {pool}'s smallest limit"),
             )?;
-            run.smallest_limit = replay.smallest_limit(trace, &|events| bar.inc(events))?;
+            run.smallest_limit = replay.smallest_limit(trace, &run, &|events| bar.inc(events))?;
         }
         Ok(run)
     }
@@ -215,28 +255,43 @@ impl Options {
     }
 }
 
+/// `USMPOOL_CONF` is often still set from recording a job, and a replay must not record over that.
+fn spare_an_old_recording() -> Outcome {
+    let has_contents = |path: &PathBuf| path.metadata().is_ok_and(|file| file.len() > 0);
+    if let Some(path) = record::path().filter(has_contents) {
+        record::stop()?;
+        tell(
+            "note",
+            &format!(
+                "the replay is not recorded, since USMPOOL_CONF names {path:?}, which is not empty"
+            ),
+        );
+    }
+    Ok(())
+}
+
 fn apply(config: &str) -> Outcome {
     ctl::configure(config).map_err(|error| error.innermost().clone())?;
     // A replay's pools and provider are named after their kinds, so any other name is a mistake.
     for setting in ctl::parse_config(config)? {
+        let path = ctl::quote(&setting.path);
         let mut parts = setting.path.split('.');
-        let kinds = ctl::kinds(parts.next().unwrap_or_default());
-        let selector = parts
-            .next()
-            .unwrap_or_default()
-            .to_lowercase()
-            .replace('_', "-");
-        let mut names = kinds
-            .iter()
-            .copied()
-            .chain(discovery::names())
-            .chain([ctl::ANY]);
-        if !kinds.is_empty() && !names.any(|name| name.replace('_', "-") == selector) {
-            let (path, kinds) = (&setting.path, kinds.join(", "));
-            return Err(format!(
-                "{path:?} matches no pool or provider of a replay; use *, {kinds}"
-            )
-            .into());
+        let (section, selector) = (
+            parts.next().unwrap_or_default(),
+            parts.next().unwrap_or_default(),
+        );
+        let mut known = ctl::kinds(section);
+        match section {
+            "trace" => continue,
+            ctl::POOL => {}
+            ctl::PROVIDER => known.extend(discovery::names()),
+            _ => return Err(format!("{path} has no effect on a replay").into()),
+        }
+        if selector != ctl::ANY && !known.contains(&&*ctl::normal_name(selector)) {
+            let kinds = ctl::kinds(section).join(", ");
+            return Err(
+                format!("{path} matches no pool or provider of a replay; use *, {kinds}").into(),
+            );
         }
     }
     Ok(())

@@ -98,6 +98,14 @@ pub struct Run {
     pub profile: Option<Profile>,
 }
 
+impl Run {
+    /// The most bytes held in any pass, if every pass completed.
+    fn peak_held(&self) -> Option<u64> {
+        let peak = self.passes.iter().map(|pass| pass.peak_held).max();
+        peak.filter(|_| self.failure.is_none())
+    }
+}
+
 impl<'a> Replay<'a> {
     /// One pass through `arena`, with no limit.
     pub fn on(provider: &'a str) -> Self {
@@ -161,12 +169,16 @@ impl<'a> Replay<'a> {
         let Some(capacity) = self.sim_memory else {
             return discovery::builder(self.provider);
         };
-        if !matches!(self.provider, "sim" | "sim-virtual") {
-            let message = "only the providers sim and sim-virtual can be given another size";
-            return Err(Error::new(ErrorKind::InvalidArgument, message));
-        }
+        let virtual_memory = match self.provider {
+            "sim" => false,
+            "sim-virtual" => true,
+            _ => {
+                let message = "only the providers sim and sim-virtual can be given another size";
+                return Err(Error::new(ErrorKind::InvalidArgument, message));
+            }
+        };
         let config = SimConfig {
-            virtual_memory: self.provider != "sim",
+            virtual_memory,
             ..SimConfig::with_capacity(capacity)
         };
         Ok(ProviderHandle::builder(
@@ -175,19 +187,26 @@ impl<'a> Replay<'a> {
     }
 
     /// The lowest limit, to 0.1%, under which bisection saw every pass complete; `None` if they do not
-    /// complete without one.
-    pub fn smallest_limit(&self, trace: &Trace, progress: &dyn Fn(u64)) -> Result<Option<u64>> {
-        let peak_under = |limit: u64| {
-            let run = Self {
+    /// complete without one. `first` is what [`Replay::run`] gave.
+    pub fn smallest_limit(
+        &self,
+        trace: &Trace,
+        first: &Run,
+        progress: &dyn Fn(u64),
+    ) -> Result<Option<u64>> {
+        let peak_under = |limit: u64| -> Result<_> {
+            let replay = Self {
                 limit: Some(limit),
                 profile: false,
                 ..self.clone()
-            }
-            .run(trace, progress)?;
-            let peak = run.passes.iter().map(|pass| pass.peak_held).max();
-            Ok::<_, Error>(peak.filter(|_| run.failure.is_none()))
+            };
+            Ok(replay.run(trace, progress)?.peak_held())
         };
-        let Some(mut enough) = peak_under(u64::MAX)? else {
+        let start = match first.peak_held() {
+            None => peak_under(u64::MAX)?,
+            peak => peak,
+        };
+        let Some(mut enough) = start else {
             return Ok(None);
         };
         // A limit changes what a pool does, so even the peak without one has to be tried.
@@ -200,11 +219,10 @@ impl<'a> Replay<'a> {
         let mut too_little = trace.peak_live().saturating_sub(1).min(enough);
         while enough - too_little > (enough / LIMIT_PRECISION).max(1) {
             let middle = too_little.midpoint(enough);
-            *(if peak_under(middle)?.is_some() {
-                &mut enough
-            } else {
-                &mut too_little
-            }) = middle;
+            match peak_under(middle)? {
+                Some(_) => enough = middle,
+                None => too_little = middle,
+            }
         }
         Ok(Some(enough))
     }

@@ -4,10 +4,9 @@ use std::collections::BTreeSet;
 
 use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
-use usmpool::ctl::Bytes;
+use usmpool::ctl::{Bytes, quote};
 
 use super::{Event, Flaw, Op, Route, Trace};
-use crate::quoted;
 
 /// How many names of pools a message lists.
 const NAMES_SHOWN: usize = 12;
@@ -53,6 +52,8 @@ pub(super) struct Builder<'a> {
     slots: Dense,
     /// Each open pool's index, or `None` if it is left out.
     pools: HashMap<u64, Option<usize>>,
+    /// The entry of `pools` that was last looked up.
+    last_pool: Option<(u64, Option<usize>)>,
     pool_indexes: Dense,
     blocks_in_pool: Vec<usize>,
     names: BTreeSet<String>,
@@ -88,6 +89,11 @@ impl<'a> Builder<'a> {
         self.blocks.keys().copied()
     }
 
+    /// The live blocks stay live to the end, and their ids may be used again.
+    pub(super) fn forget_ids(&mut self) {
+        self.blocks = HashMap::new();
+    }
+
     pub(super) fn open_pool(&mut self, number: u64, name: &str) -> Result<(), String> {
         if self.pools.contains_key(&number) {
             return Err(format!("pool {number} is declared twice"));
@@ -103,6 +109,7 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn close_pool(&mut self, number: u64) -> Result<(), String> {
+        self.last_pool = None;
         let pool = self
             .pools
             .remove(&number)
@@ -179,18 +186,16 @@ impl<'a> Builder<'a> {
     }
 
     pub(super) fn finish(mut self) -> Result<Trace, Flaw> {
-        let names: Vec<_> = self
-            .names
-            .iter()
-            .take(NAMES_SHOWN)
-            .map(|name| quoted(name))
-            .collect();
-        let names = names.join(", ");
+        let mut names =
+            Vec::from_iter(self.names.iter().take(NAMES_SHOWN).map(|name| quote(name))).join(", ");
+        if self.names.len() > NAMES_SHOWN {
+            names += &format!(" and {} more", self.names.len() - NAMES_SHOWN);
+        }
         if self.slots.issued == 0 {
             return Err(Flaw::from(match self.only {
                 Some(only) => format!(
                     "no allocation is in a pool named {}; the trace has {names}",
-                    quoted(only)
+                    quote(only)
                 ),
                 None => "the trace holds no allocation".to_owned(),
             }));
@@ -214,14 +219,18 @@ impl<'a> Builder<'a> {
         })
     }
 
+    #[inline]
     fn pool(&mut self, number: u64) -> Result<Option<usize>, String> {
+        if let Some((_, pool)) = self.last_pool.filter(|&(last, _)| last == number) {
+            return Ok(pool);
+        }
         if self.names.is_empty() && number == 0 {
             self.open_pool(0, "default")?;
         }
-        self.pools
-            .get(&number)
-            .copied()
-            .ok_or_else(|| format!("pool {number} is not declared"))
+        let pool =
+            *(self.pools.get(&number)).ok_or_else(|| format!("pool {number} is not declared"))?;
+        self.last_pool = Some((number, pool));
+        Ok(pool)
     }
 
     fn push(

@@ -1,6 +1,7 @@
 //! Logs that name blocks by address, and may begin in the middle of a job.
 
 use hashbrown::HashMap;
+use hashbrown::hash_map::Entry;
 use usmpool::ctl::Bytes;
 
 use super::builder::{Builder, Place};
@@ -22,30 +23,31 @@ pub(super) struct Record {
 /// One device's records, with the blocks that must have been live before the first.
 #[derive(Default)]
 pub(super) struct Log {
-    /// For each address seen, whether it is live now.
-    live: HashMap<u64, bool>,
+    /// The last action at each address seen.
+    last: HashMap<u64, Action>,
     earlier: Vec<Record>,
     records: Vec<Record>,
 }
 
 impl Log {
     pub(super) fn is_empty(&self) -> bool {
-        self.live.is_empty()
+        self.last.is_empty()
     }
 
     pub(super) fn push(&mut self, record: Record) -> Result<(), String> {
-        let address = record.address;
-        match (
-            record.action,
-            self.live.insert(address, record.action == Action::Allocate),
-        ) {
-            (Action::Allocate, Some(true)) => {
+        let Record {
+            action, address, ..
+        } = record;
+        match (self.last.insert(address, action), action) {
+            (Some(Action::Allocate), Action::Allocate) => {
                 return Err(format!(
                     "{address:#x} is allocated again while it is still live"
                 ));
             }
-            (Action::Free, Some(false)) => return Err(format!("{address:#x} is freed twice")),
-            (Action::Free, None) => self.earlier.push(Record {
+            (Some(Action::Free), Action::Free) => {
+                return Err(format!("{address:#x} is freed twice"));
+            }
+            (None, Action::Free) => self.earlier.push(Record {
                 action: Action::Allocate,
                 ..record
             }),
@@ -57,19 +59,14 @@ impl Log {
 
     /// A block that is live after the last record. If no record names it, it was live throughout.
     pub(super) fn outlives(&mut self, block: Record) {
-        if !self.live.contains_key(&block.address) {
-            self.live.insert(block.address, true);
+        if let Entry::Vacant(entry) = self.last.entry(block.address) {
+            entry.insert(Action::Allocate);
             self.earlier.push(block);
         }
     }
 
-    /// Adds the log to `pool`, with block ids that `ids` keeps apart from those of other logs.
-    pub(super) fn build(
-        self,
-        builder: &mut Builder<'_>,
-        pool: u64,
-        ids: &mut HashMap<(u64, u64), u64>,
-    ) -> Result<(), String> {
+    /// Adds the whole log to `pool`.
+    pub(super) fn build(self, builder: &mut Builder<'_>, pool: u64) -> Result<(), String> {
         if !self.earlier.is_empty() {
             let bytes = Bytes(
                 self.earlier
@@ -80,22 +77,19 @@ impl Log {
             builder.note(format!("{count} block(s) of {bytes} in all are older than the log; they are allocated first"));
         }
         for record in self.earlier.into_iter().chain(self.records) {
-            let next_id = ids.len() as u64;
-            let id = *ids.entry((pool, record.address)).or_insert(next_id);
             let stream = Some(record.stream);
+            let place = Place {
+                pool,
+                stream,
+                align: 0,
+            };
             match record.action {
-                Action::Allocate => builder.allocate(
-                    id,
-                    record.size,
-                    Place {
-                        pool,
-                        stream,
-                        align: 0,
-                    },
-                )?,
-                Action::Free => builder.free(id, stream)?,
+                Action::Allocate => builder.allocate(record.address, record.size, place)?,
+                Action::Free => builder.free(record.address, stream)?,
             }
         }
+        // Another device may use the same addresses.
+        builder.forget_ids();
         Ok(())
     }
 }

@@ -1,5 +1,7 @@
 //! The lines of a text trace.
 
+use memchr::{memchr2, memchr3};
+
 use super::{Flaw, MAX_LINE_BYTES};
 
 /// A line that is neither blank nor a comment.
@@ -22,10 +24,10 @@ pub(super) fn lines(
     std::iter::from_fn(move || {
         while !rest.is_empty() {
             number += 1;
-            let end = rest
-                .bytes()
-                .take(MAX_LINE_BYTES + 1)
-                .position(|byte| byte == b'\n' || byte == b'\r');
+            let window = &rest.as_bytes()[..rest.len().min(MAX_LINE_BYTES + 1)];
+            let first = memchr3(b'\n', b'\r', b'#', window);
+            let hash = first.filter(|&first| window[first] == b'#');
+            let end = hash.map_or(first, |_| memchr2(b'\n', b'\r', window));
             if end.is_none() && rest.len() > MAX_LINE_BYTES {
                 rest = "";
                 return Some(Err(Flaw::at(
@@ -38,12 +40,11 @@ pub(super) fn lines(
                 .strip_prefix("\r\n")
                 .or(after.get(1..))
                 .unwrap_or_default();
-            let hash = line.bytes().position(|byte| byte == b'#');
             let length = hash
                 .filter(|&hash| comment(&line[hash..]))
                 .unwrap_or(line.len());
             // Files joined with `cat` have a byte-order mark at each seam.
-            let text = line[..length].trim_start_matches('\u{feff}').trim();
+            let text = line[..length].trim_start_matches('\u{feff}').trim_ascii();
             if !text.is_empty() {
                 return Some(Ok(Line {
                     number,

@@ -1,11 +1,12 @@
 //! The CSV log of RMM's logging adaptor: `Thread,Time,Action,Pointer,Size,Stream`.
 
+use usmpool::ctl::quote;
+
 use super::Flaw;
 use super::builder::Builder;
 use super::by_address::{Action, Log, Record};
 use super::lines::{Line, lines};
 use super::text::number;
-use crate::quoted;
 
 /// Spreadsheets save with any of these. No field of the log holds one.
 const DELIMITERS: [char; 3] = [',', ';', '\t'];
@@ -13,7 +14,6 @@ const DELIMITERS: [char; 3] = [',', ';', '\t'];
 const HEADER_LINES: usize = 20;
 
 struct Columns {
-    delimiter: char,
     count: usize,
     action: usize,
     pointer: usize,
@@ -28,7 +28,6 @@ impl Columns {
                 .ok_or_else(|| format!("the header has no {name} column"))
         };
         Ok(Self {
-            delimiter,
             count: fields(header, delimiter).count(),
             action: find("Action")?,
             pointer: find("Pointer")?,
@@ -50,8 +49,9 @@ fn rows(text: &str) -> impl Iterator<Item = Result<Line<'_>, Flaw>> {
 }
 
 fn fields(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
-    line.split(delimiter)
-        .map(|field| field.trim().trim_matches('"'))
+    // A search for a `char` is set up anew for each field, which costs more than these short ones do.
+    line.split(move |c| c == delimiter)
+        .map(|field| field.trim_ascii().trim_matches('"'))
 }
 
 /// The header, and its delimiter.
@@ -73,33 +73,33 @@ pub(super) fn read(text: &str, builder: &mut Builder<'_>) -> Result<(), Flaw> {
     let (header, delimiter) = header(text).ok_or("the header is missing".to_owned())?;
     let columns =
         Columns::of(header.text, delimiter).map_err(|cause| Flaw::at(header.number, cause))?;
-    let mut log = Log::default();
+    let (mut log, mut cells) = (Log::default(), Vec::new());
     for line in rows(text) {
         let line = line?;
         if line.number > header.number {
-            match row(line, &columns, &mut log, builder) {
-                Err(_) if !line.ended && is_partial(line, &columns) => {
+            cells.clear();
+            cells.extend(fields(line.text, delimiter));
+            match row(&cells, &columns, &mut log, builder) {
+                Err(_) if !line.ended && is_partial(&cells, &columns) => {
                     builder.cut_short(line.number - 1)
                 }
                 outcome => outcome.map_err(|cause| Flaw::at(line.number, cause))?,
             }
         }
     }
-    Ok(log.build(builder, 0, &mut Default::default())?)
+    Ok(log.build(builder, 0)?)
 }
 
-fn is_partial(line: Line<'_>, columns: &Columns) -> bool {
-    let last = fields(line.text, columns.delimiter).nth(columns.count - 1);
-    last.is_none_or(|field| field.is_empty() || field == "0x")
+fn is_partial(row: &[&str], columns: &Columns) -> bool {
+    matches!(row.get(columns.count - 1), None | Some(&("" | "0x")))
 }
 
 fn row(
-    line: Line<'_>,
+    row: &[&str],
     columns: &Columns,
     log: &mut Log,
     builder: &mut Builder<'_>,
 ) -> Result<(), String> {
-    let row: Vec<_> = fields(line.text, columns.delimiter).collect();
     let filled = row
         .iter()
         .rposition(|field| !field.is_empty())
@@ -122,20 +122,22 @@ fn row(
     // Data frames write whole numbers as 4096.0.
     let size = row[columns.size];
     let size = || number(size.strip_suffix(".0").unwrap_or(size), "size in bytes");
-    let action = match &*row[columns.action].to_ascii_lowercase() {
-        "allocate" => Action::Allocate,
-        "free" => Action::Free,
-        "allocate failure" => {
-            return builder.refused(size()?, 0);
-        }
+    let action = row[columns.action];
+    let is = |word| action.eq_ignore_ascii_case(word);
+    let action = if is("allocate") {
+        Action::Allocate
+    } else if is("free") {
+        Action::Free
+    } else if is("allocate failure") {
+        return builder.refused(size()?, 0);
+    } else if is("action") {
         // Logs joined with `cat` repeat the header.
-        "action" => return Ok(()),
-        _ => {
-            return Err(format!(
-                "the action must be allocate, free or allocate failure, not {}",
-                quoted(row[columns.action])
-            ));
-        }
+        return Ok(());
+    } else {
+        return Err(format!(
+            "the action must be allocate, free or allocate failure, not {}",
+            quote(action)
+        ));
     };
     let record = Record {
         action,
@@ -161,5 +163,5 @@ fn pointer(text: &str, what: &str) -> Result<u64, String> {
         .or(text.strip_prefix("0X"))
         .unwrap_or(text);
     u64::from_str_radix(digits, 16)
-        .map_err(|_| format!("the {what} must be hexadecimal, not {}", quoted(text)))
+        .map_err(|_| format!("the {what} must be hexadecimal, not {}", quote(text)))
 }

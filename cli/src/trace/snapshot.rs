@@ -56,7 +56,7 @@ pub(super) fn read(bytes: &[u8], builder: &mut Builder<'_>) -> Result<(), String
             .live_blocks(segment, &mut device.log)
             .map_err(|cause| format!("a segment: {cause}"))?;
     }
-    let mut ids = Default::default();
+
     for (number, device) in devices
         .into_iter()
         .filter(|(_, device)| !device.log.is_empty())
@@ -66,7 +66,7 @@ pub(super) fn read(bytes: &[u8], builder: &mut Builder<'_>) -> Result<(), String
             .refusals
             .iter()
             .try_for_each(|&size| builder.refused(size, number))?;
-        device.log.build(builder, number, &mut ids)?;
+        device.log.build(builder, number)?;
     }
     Ok(())
 }

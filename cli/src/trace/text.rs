@@ -1,13 +1,13 @@
 //! usmpool's own format: `a ID BYTES` and `f ID`, and what a recording adds to them.
 
-use std::str::SplitWhitespace;
+use std::str::SplitAsciiWhitespace;
 
+use usmpool::ctl::quote;
 use usmpool::record::{FORMAT_NAME, FORMAT_VERSION};
 
 use super::Flaw;
 use super::builder::{Builder, Place};
 use super::lines::{Line, lines};
-use crate::quoted;
 
 pub(super) fn read(text: &str, builder: &mut Builder<'_>) -> Result<(), Flaw> {
     let mut reader = Reader {
@@ -50,7 +50,7 @@ impl Reader<'_, '_> {
         if self.recorded {
             return line.text != "end";
         }
-        match line.text.split_whitespace().collect::<Vec<_>>()[..] {
+        match line.text.split_ascii_whitespace().collect::<Vec<_>>()[..] {
             ["a" | "f"] => true,
             ["a", id] => id.parse::<u64>().is_ok(),
             ["f", id] => {
@@ -69,7 +69,7 @@ impl Reader<'_, '_> {
     }
 
     fn event(&mut self, line: &str) -> Result<(), String> {
-        let mut fields = Fields(line.split_whitespace());
+        let mut fields = Fields(line.split_ascii_whitespace());
         match fields.0.next().unwrap_or_default() {
             "a" | "A" => {
                 let (id, size) = (fields.number("block id")?, fields.number("size in bytes")?);
@@ -111,13 +111,13 @@ impl Reader<'_, '_> {
             },
             _ => Err(format!(
                 "expected \"a ID BYTES\" or \"f ID\", found {}",
-                quoted(line)
+                quote(line)
             )),
         }
     }
 }
 
-struct Fields<'a>(SplitWhitespace<'a>);
+struct Fields<'a>(SplitAsciiWhitespace<'a>);
 
 impl Fields<'_> {
     fn number(&mut self, what: &str) -> Result<u64, String> {
@@ -139,7 +139,7 @@ impl Fields<'_> {
                 _ => {
                     return Err(format!(
                         "unexpected {}: only align=N, pool=N and stream=N may follow",
-                        quoted(field)
+                        quote(field)
                     ));
                 }
             }
@@ -152,7 +152,7 @@ pub(super) fn number(text: &str, what: &str) -> Result<u64, String> {
     text.parse().map_err(|_| {
         format!(
             "the {what} must be a whole number from 0 to 2^64 - 1, not {}",
-            quoted(text)
+            quote(text)
         )
     })
 }

@@ -50,6 +50,7 @@ fn a_limit_that_is_too_low_explains_itself_and_fails() {
         let json = desk
             .run(&format!("replay t --provider sim {option} --json"))
             .fails("event 2 of pass 1")
+            .fails("96 MiB live at its peak, so no pool can complete it in 80 MiB")
             .json();
         let shortage = &json["failure"]["shortage"];
         assert_eq!(
@@ -101,9 +102,13 @@ fn streams_pools_and_alignments_replay_on_every_pool() {
 #[test]
 fn a_job_from_a_larger_gpu_needs_a_larger_simulated_device() {
     let desk = Desk::with("a 0 60000000000\na 1 60000000000\n");
-    desk.run("replay t --provider sim").fails("event 2");
-    desk.run("replay t --provider sim --sim-memory 141G")
-        .succeeds();
+    desk.run("replay t --provider sim --smallest-limit")
+        .fails("event 2")
+        .fails("--sim-memory SIZE");
+    for provider in ["", "--provider sim", "--provider SIM_Virtual"] {
+        desk.run(&format!("replay t {provider} --sim-memory 141G"))
+            .succeeds();
+    }
     desk.run("replay t --provider host --sim-memory 141G")
         .fails("only the providers sim");
     for size in ["0", "1", "15E"] {
@@ -132,6 +137,7 @@ fn mistakes_name_their_cause() {
             "replay t --provider sim --set pool.mine.limit=1G",
             "matches no pool or provider",
         ),
+        ("replay t --set umf.pool=arena", "has no effect on a replay"),
         ("replay t --report t", "would overwrite it"),
         ("ctl pool.arnea", "did you mean \"pool.arena\""),
     ] {
@@ -156,6 +162,10 @@ fn devices_always_has_something_to_offer() {
 fn ctl_lists_types_and_meanings() {
     let desk = Desk::with("");
     assert_has(&desk.run("ctl").succeeds().out, "provider.*.stats.peak ");
+    assert_has(
+        &desk.run("ctl provider.Level_Zero").succeeds().out,
+        "provider.level-zero.limit ",
+    );
     let json = desk.run("ctl pool.arena.limit --json").succeeds().json();
     assert_eq!(
         (json.as_array().unwrap().len(), &json[0]["type"]),

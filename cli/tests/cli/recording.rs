@@ -43,6 +43,22 @@ fn program() {
             ctl::set("trace.file", "none").unwrap();
             pool.allocate(300).unwrap();
         }
+        "twice" => {
+            ctl::set("trace.file", "out.%p").unwrap();
+            let first = ctl::get("trace.file").unwrap();
+            ctl::set("trace.file", "out.%p").unwrap();
+            assert_eq!(ctl::get("trace.file").unwrap(), first);
+        }
+        // SAFETY: the child uses only the pool, which is safe after a fork, and runs no exit handler.
+        "fork" => unsafe {
+            let child = libc::fork();
+            let block = pool.allocate(if child == 0 { 200 } else { 300 });
+            if child == 0 {
+                libc::_exit(block.is_err().into());
+            }
+            let mut status = -1;
+            assert_eq!((libc::waitpid(child, &mut status, 0), status), (child, 0));
+        },
         "crash" => std::process::abort(),
         "exit" => std::process::exit(0),
         "parent" => assert!(rerun("exit").status().unwrap().success()),
@@ -171,4 +187,43 @@ fn the_command_never_records_over_its_own_input() {
         desk.run_under("trace.file=./t", line).succeeds();
         assert_eq!(desk.read("t"), "a 5 100\n");
     }
+}
+
+#[test]
+fn the_command_records_to_a_new_file_but_not_over_an_old_recording() {
+    let desk = Desk::with("a 5 100\n");
+    desk.run_under("trace.file=out", "replay t --provider sim")
+        .succeeds();
+    let first = desk.read("out");
+    assert_has(&first, "a 0 100\n");
+    let done = desk
+        .run_under("trace.file=out", "replay t --provider sim --passes 2")
+        .succeeds();
+    assert_has(&done.err, "not recorded");
+    assert_eq!(desk.read("out"), first);
+    desk.run("replay t --provider sim --set trace.file=t")
+        .succeeds();
+    assert_eq!(desk.read("t"), "a 5 100\n");
+}
+
+#[test]
+fn a_forked_child_is_not_recorded() {
+    let trace = record("fork", "trace.file=out").read("out");
+    assert!(
+        trace.contains(" 300\n") && !trace.contains(" 200\n"),
+        "{trace}"
+    );
+}
+
+#[test]
+fn naming_the_same_file_again_keeps_the_recording() {
+    record("twice", "");
+}
+
+#[test]
+fn a_tilde_is_the_home_folder() {
+    let (desk, home) = (Desk::with(""), Desk::with(""));
+    desk.finish(rerun("exit").env("HOME", home.path("")), "trace.file=~/out")
+        .succeeds();
+    assert_has(&home.read("out"), "a 0 100\n");
 }
