@@ -1,11 +1,31 @@
 //! A memory-pool allocator for GPU runtimes.
+//!
+//! A [`Provider`] takes memory from one driver, and its [`ProviderHandle`] adds limits and statistics. A
+//! [`PoolHandle`] cuts that memory into blocks, and keeps freed ones for reuse.
+//!
+//! ```
+//! let provider = usmpool::discovery::best()?; // the best GPU, or host memory
+//! let pool = usmpool::PoolHandle::arena(&provider)?;
+//! let block = pool.allocate(1 << 20)?; // freed when dropped
+//! assert_eq!(pool.stats().in_use, block.size());
+//! # Ok::<(), usmpool::Error>(())
+//! ```
+//!
+//! | To | See |
+//! |---|---|
+//! | Find devices, and open them by name | [`discovery`] |
+//! | Make all the pools of a runtime's own context | `PoolSet`, which comes with any driver's feature |
+//! | Free while the device still works | [`PoolHandle::free_on`] |
+//! | Read statistics and change settings by string | [`ctl`] |
+//! | Share blocks between processes | [`ipc`] |
+//! | Record a trace for `usmpool replay` | [`record`] |
+//! | Test without a GPU | [`sim`] |
 
 pub mod ctl;
-pub mod record;
-
 pub mod discovery;
 #[cfg(any(feature = "cuda", feature = "level-zero", feature = "opencl"))]
 mod pool_set;
+pub mod record;
 
 #[cfg(any(feature = "cuda", feature = "level-zero", feature = "opencl"))]
 pub use pool_set::{DeviceId, PoolSet, PoolSetBuilder, Pooling};
@@ -27,3 +47,11 @@ struct PoolsPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/streams.md")]
 struct StreamsPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/ctl.md")]
+struct CtlPage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/host-memory.md")]
+struct HostMemoryPage;

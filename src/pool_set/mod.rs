@@ -1,17 +1,4 @@
 //! All the pools that a runtime needs for one context, in one call.
-//!
-//! ```no_run
-//! # #[cfg(feature = "level-zero")] {
-//! use usmpool::PoolSet;
-//! use usmpool::level_zero::LevelZeroContext;
-//!
-//! let (context, device) = LevelZeroContext::discover(0)?;
-//! let pools = PoolSet::builder().level_zero(&context)?;
-//! let weights = pools.device(device)?.allocate(64 << 20)?;
-//! let staging = pools.host()?.allocate(4096)?;
-//! # }
-//! # Ok::<(), usmpool::Error>(())
-//! ```
 
 mod builder;
 #[cfg(feature = "cuda")]
@@ -42,6 +29,19 @@ impl From<*mut c_void> for DeviceId {
 
 /// A context's pools: one of host memory, and for each device and sub-device one each of device,
 /// shared and read-only shared memory. A context may have any number of sets. Making one takes no memory.
+///
+/// ```no_run
+/// # #[cfg(feature = "level-zero")] {
+/// use usmpool::PoolSet;
+/// use usmpool::level_zero::LevelZeroContext;
+///
+/// let (context, device) = LevelZeroContext::discover(0)?;
+/// let pools = PoolSet::builder().level_zero(&context)?;
+/// let weights = pools.device(device)?.allocate(64 << 20)?;
+/// let staging = pools.host()?.allocate(4096)?;
+/// # }
+/// # Ok::<(), usmpool::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct PoolSet {
     /// An error says that the driver lacks the kind of memory.
