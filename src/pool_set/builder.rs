@@ -127,17 +127,39 @@ impl Maker<'_> {
         .kind(kind)
     }
 
-    /// For memory that a driver may lack: the inner error says so, and is for whoever asks for the pool.
+    /// The set of a driver that has a context for each device. Host memory comes from the first.
     #[cfg(any(feature = "cuda", feature = "opencl"))]
-    pub fn pool_if_offered(
+    pub fn set_of<C, P: Provider>(
         &self,
-        role: Role,
-        provider: Result<impl Provider>,
-    ) -> Result<Result<PoolHandle>> {
-        match provider {
+        contexts: &[C],
+        provider: impl Fn(&C, usmpool_providers::MemoryKind) -> Result<P>,
+        set_peer_access: super::SetPeerAccess,
+    ) -> Result<super::PoolSet>
+    where
+        for<'c> &'c C: Into<super::DeviceId>,
+    {
+        use usmpool_providers::MemoryKind::{Device, Host, Shared};
+
+        // The inner error says that the driver lacks the memory, and is for whoever asks for the pool.
+        let if_offered = |role, context, kind| match provider(context, kind) {
             Err(lack) if lack.kind() == ErrorKind::Unsupported => Ok(Err(lack)),
             provider => self.pool(role, provider?, false).map(Ok),
+        };
+        let host = if_offered(Role::Host, contexts.first().ok_or_else(no_devices)?, Host)?;
+        let mut devices = Vec::new();
+        for (number, context) in contexts.iter().enumerate() {
+            devices.push(super::DevicePools {
+                id: context.into(),
+                device: self.pool(Role::Device(number), provider(context, Device)?, false)?,
+                shared: if_offered(Role::Shared(number), context, Shared)?,
+                shared_read_only: None,
+            });
         }
+        Ok(super::PoolSet {
+            host,
+            devices,
+            set_peer_access,
+        })
     }
 }
 

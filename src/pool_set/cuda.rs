@@ -1,10 +1,9 @@
 //! The pools of some CUDA contexts.
 
 use usmpool_providers::cuda::{CudaContext, CudaProvider};
-use usmpool_providers::{Error, MemoryKind, ProviderHandle, Result};
+use usmpool_providers::{Error, ProviderHandle, Result};
 
-use super::builder::{Role, no_devices};
-use super::{DeviceId, DevicePools, PoolSet, PoolSetBuilder};
+use super::{DeviceId, PoolSet, PoolSetBuilder};
 
 impl From<&CudaContext> for DeviceId {
     fn from(context: &CudaContext) -> Self {
@@ -15,27 +14,8 @@ impl From<&CudaContext> for DeviceId {
 impl PoolSetBuilder<'_> {
     /// Makes the pools of one context for each device. Host memory is pinned in the first.
     pub fn cuda(self, contexts: &[CudaContext]) -> Result<PoolSet> {
-        let maker = self.start()?;
-        let pinned = CudaProvider::new(contexts.first().ok_or_else(no_devices)?, MemoryKind::Host);
-        let pools_of = |(number, context): (usize, &CudaContext)| {
-            let provider = |kind| CudaProvider::new(context, kind);
-            Ok(DevicePools {
-                id: context.into(),
-                device: maker.pool(Role::Device(number), provider(MemoryKind::Device)?, false)?,
-                shared: maker
-                    .pool_if_offered(Role::Shared(number), provider(MemoryKind::Shared))?,
-                shared_read_only: None,
-            })
-        };
-        Ok(PoolSet {
-            host: maker.pool_if_offered(Role::Host, pinned)?,
-            devices: contexts
-                .iter()
-                .enumerate()
-                .map(pools_of)
-                .collect::<Result<_>>()?,
-            set_peer_access,
-        })
+        self.start()?
+            .set_of(contexts, CudaProvider::new, set_peer_access)
     }
 }
 

@@ -1,13 +1,10 @@
 //! The pools of an OpenCL context.
 
-use usmpool_providers::opencl::OpenClMemory::{
-    self, SvmCoarse, SvmFine, UsmDevice, UsmHost, UsmShared,
-};
+use usmpool_providers::opencl::OpenClMemory::{SvmCoarse, SvmFine, UsmDevice, UsmHost, UsmShared};
 use usmpool_providers::opencl::{OpenClContext, OpenClProvider};
-use usmpool_providers::{Error, ErrorKind, ProviderHandle, Result};
+use usmpool_providers::{Error, ErrorKind, MemoryKind, ProviderHandle, Result};
 
-use super::builder::{Role, no_devices};
-use super::{DeviceId, DevicePools, PoolSet, PoolSetBuilder};
+use super::{DeviceId, PoolSet, PoolSetBuilder};
 
 impl From<&OpenClContext> for DeviceId {
     fn from(context: &OpenClContext) -> Self {
@@ -20,45 +17,23 @@ impl PoolSetBuilder<'_> {
     /// Intel's USM where the device has it, and otherwise SVM: coarse-grained for device memory,
     /// fine-grained for the rest.
     pub fn opencl(self, contexts: &[OpenClContext]) -> Result<PoolSet> {
-        let maker = self.start()?;
-        let first = contexts.first().ok_or_else(no_devices)?;
         if contexts
-            .iter()
-            .any(|context| context.as_raw() != first.as_raw())
+            .windows(2)
+            .any(|pair| pair[0].as_raw() != pair[1].as_raw())
         {
             let message = "the devices of a pool set must be in one OpenCL context";
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let pools_of = |(number, context): (usize, &OpenClContext)| {
-            Ok(DevicePools {
-                id: context.into(),
-                device: maker.pool(
-                    Role::Device(number),
-                    provider(context, UsmDevice, SvmCoarse)?,
-                    false,
-                )?,
-                shared: maker
-                    .pool_if_offered(Role::Shared(number), provider(context, UsmShared, SvmFine))?,
-                shared_read_only: None,
-            })
-        };
-        Ok(PoolSet {
-            host: maker.pool_if_offered(Role::Host, provider(first, UsmHost, SvmFine))?,
-            devices: contexts
-                .iter()
-                .enumerate()
-                .map(pools_of)
-                .collect::<Result<_>>()?,
-            set_peer_access,
-        })
+        self.start()?.set_of(contexts, provider, set_peer_access)
     }
 }
 
-fn provider(
-    context: &OpenClContext,
-    usm: OpenClMemory,
-    svm: OpenClMemory,
-) -> Result<OpenClProvider> {
+fn provider(context: &OpenClContext, kind: MemoryKind) -> Result<OpenClProvider> {
+    let (usm, svm) = match kind {
+        MemoryKind::Device => (UsmDevice, SvmCoarse),
+        MemoryKind::Host => (UsmHost, SvmFine),
+        MemoryKind::Shared => (UsmShared, SvmFine),
+    };
     let has_usm = context.device().offers.contains(&usm);
     OpenClProvider::new(context, if has_usm { usm } else { svm })
 }

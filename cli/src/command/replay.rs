@@ -166,19 +166,24 @@ impl Options {
     fn advice(&self, trace: &Trace, run: &Run) -> Option<String> {
         let shortage = run.failure.as_ref()?.shortage?;
         let peak = Bytes(trace.peak_live());
-        let too_low = shortage.limit.filter(|&limit| limit < peak.0).map(|limit| {
-            format!(
-                "the trace has {peak} live at its peak, so no pool can complete it in {}",
-                Bytes(limit)
-            )
-        });
+        // Of several pools, each may have a limit of its own.
+        let binds_all = trace.pools() == 1 || shortage.limit == self.limit;
+        let too_low = shortage
+            .limit
+            .filter(|&limit| binds_all && limit < peak.0)
+            .map(|limit| {
+                format!(
+                    "the trace has {peak} live at its peak, so no pool can complete it in {}",
+                    Bytes(limit)
+                )
+            });
         let remedy = if matches!(shortage.cause, Shortage::Budget | Shortage::Driver) {
             Some("--sim-memory SIZE replays it on a simulated GPU of any size")
         } else if !self.smallest_limit {
             Some("--smallest-limit finds how much it needs")
         } else {
             run.smallest_limit.is_none().then_some(
-                "the search found no limit under which it completes; try a larger --sim-memory",
+                "the search found no limit that is enough: the device, or a pool's own limit, is too small",
             )
         };
         let parts = Vec::from_iter(too_low.as_deref().into_iter().chain(remedy));

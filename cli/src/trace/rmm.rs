@@ -49,8 +49,8 @@ fn rows(text: &str) -> impl Iterator<Item = Result<Line<'_>, Flaw>> {
 }
 
 fn fields(line: &str, delimiter: char) -> impl Iterator<Item = &str> {
-    // A search for a `char` is set up anew for each field, which costs more than these short ones do.
-    line.split(move |c| c == delimiter)
+    // On fields this short, an array is a faster pattern than a lone `char`.
+    line.split([delimiter])
         .map(|field| field.trim_ascii().trim_matches('"'))
 }
 
