@@ -1,8 +1,9 @@
 //! The safe way to hold memory.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 
-use usmpool_providers::{Address, EventHandle, Result, StreamHandle};
+use usmpool_providers::{Address, Error, EventHandle, Result, StreamHandle};
 
 use crate::PoolHandle;
 use crate::front::Front;
@@ -10,8 +11,7 @@ use crate::keeper::Hold;
 
 /// A block that is freed when dropped, and keeps its pool alive until then.
 pub struct Block {
-    /// `None` once the block has been given up.
-    pool: Option<Hold>,
+    pool: Hold,
     address: Address,
     size: u64,
     align: u64,
@@ -38,7 +38,7 @@ impl PoolHandle {
     #[inline]
     fn own(&self, address: Address, size: u64, align: u64) -> Block {
         Block {
-            pool: Some(self.0.hold.clone()),
+            pool: self.0.hold.clone(),
             address,
             size,
             align,
@@ -58,43 +58,41 @@ impl Block {
     }
 
     /// Leaves the free to the caller.
-    pub fn into_raw(mut self) -> Address {
-        self.pool = None;
-        self.address
+    pub fn into_raw(self) -> Address {
+        self.give_up(|_, address| address)
     }
 
     /// Changes the size and keeps the contents and the alignment, where the host can touch the memory.
     /// The address may change. After an error the block is as it was.
     pub fn resize(&mut self, size: u64) -> Result<()> {
-        if let Some(hold) = &self.pool {
-            // SAFETY: this value owns the block.
-            self.address = unsafe { hold.keeper.front.reallocate(self.address, size, self.align) }?;
-            self.size = size;
-        }
+        // SAFETY: this value owns the block.
+        self.address = unsafe { self.pool.front().reallocate(self.address, size, self.align) }?;
+        self.size = size;
         Ok(())
     }
 
     /// Frees the block now, and reports what dropping it would only log.
-    pub fn free(mut self) -> Result<()> {
+    pub fn free(self) -> Result<()> {
         // SAFETY: this value owned the block.
         self.give_up(|pool, address| unsafe { pool.free(address) })
     }
 
     /// Frees the block once the work given to `stream` so far has finished.
-    pub fn free_on(mut self, stream: &StreamHandle) -> Result<()> {
+    pub fn free_on(self, stream: &StreamHandle) -> Result<()> {
         self.give_up(|pool, address| pool.free_on(address, stream))
     }
 
     /// Frees the block once `event` has completed.
-    pub fn free_after(mut self, event: EventHandle) -> Result<()> {
+    pub fn free_after(self, event: EventHandle) -> Result<()> {
         self.give_up(|pool, address| pool.free_after(address, event))
     }
 
     #[inline]
-    fn give_up(&mut self, free: impl FnOnce(&Front, Address) -> Result<()>) -> Result<()> {
-        self.pool
-            .take()
-            .map_or(Ok(()), |hold| free(&hold.keeper.front, self.address))
+    fn give_up<T>(self, free: impl FnOnce(&Front, Address) -> T) -> T {
+        let this = ManuallyDrop::new(self);
+        // SAFETY: `this` is never dropped, so the hold moves out of it.
+        let pool = unsafe { std::ptr::read(&this.pool) };
+        free(pool.front(), this.address)
     }
 }
 
@@ -108,11 +106,13 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: this value owned the block.
-        if let Err(error) = self.give_up(|pool, address| unsafe { pool.free(address) }) {
-            log::warn!(
-                "the block at {} stays allocated until its pool is destroyed: {error}",
-                self.address
-            );
+        if let Err(error) = unsafe { self.pool.front().free(self.address) } {
+            warn_of_failed_free(self.address, error);
         }
     }
+}
+
+#[cold]
+fn warn_of_failed_free(address: Address, error: Error) {
+    log::warn!("the block at {address} stays allocated until its pool is destroyed: {error}");
 }

@@ -12,7 +12,7 @@ use crate::arena::Store;
 use crate::detours::{self, CAPTURING, LEAKING, OBSERVED, ORDERED, SWEEP, WATCHED};
 use crate::heap::GRANULE;
 use crate::lock::{Lock, ORDER};
-use crate::map::{FREE, LIVE, PARKED, SLABS};
+use crate::map::{FREE, LIVE, SLABS};
 use crate::observer::{self, Observer, PoolInfo};
 use crate::order::{Book, stream_key};
 use crate::pool::ensure;
@@ -46,23 +46,26 @@ impl Front {
     #[inline(always)]
     pub fn allocate(&self, size: u64, align: u64) -> Result<Address> {
         let backing = &*self.backing;
-if let Some(class) = self.quick.class_for(size, align) && !backing.detours.any(detours::OF_SMALL_ALLOCATE) && let Some((address, ticks)) = backing.lanes.allocate_quickly(class)
+        if let Some(class) = self.quick.class_for(size, align)
+            && !backing.detours.any(detours::OF_SMALL_ALLOCATE)
+            && let Some((address, ticks)) = backing.lanes.allocate_quickly(class)
         {
-            return if ticks {
-                self.tick(address)
-            } else {
-                Ok(address)
-            };
+            return self.after_tick(ticks, address);
         }
         self.allocate_otherwise(size, align)
+    }
+
+    #[inline(always)]
+    fn after_tick(&self, ticks: bool, address: Address) -> Result<Address> {
+        Ok(if ticks { self.tick(address) } else { address })
     }
 
     /// Passes the address through, so that the fast path keeps nothing across a call.
     #[cold]
     #[inline(never)]
-    fn tick(&self, address: Address) -> Result<Address> {
+    fn tick(&self, address: Address) -> Address {
         self.backing.tick();
-        Ok(address)
+        address
     }
 
     #[inline(never)]
@@ -94,13 +97,11 @@ if let Some(class) = self.quick.class_for(size, align) && !backing.detours.any(d
 
     #[inline(always)]
     pub fn unpark(&self, address: Address) -> Result<Address> {
-        match SLABS.likely(address).and_then(|slab| {
-            self.backing
-                .lanes
-                .change_quickly(slab, address, PARKED, LIVE)
-        }) {
-            Some((_, true)) => self.tick(address),
-            Some(_) => Ok(address),
+        match SLABS
+            .likely(address)
+            .and_then(|slab| self.backing.lanes.unpark_quickly(slab, address))
+        {
+            Some(ticks) => self.after_tick(ticks, address),
             None => self.pool.unpark(address).map(|()| address),
         }
     }
@@ -174,9 +175,8 @@ if let Some(class) = self.quick.class_for(size, align) && !backing.detours.any(d
             return unsafe { self.free_large(address) };
         };
         let backing = &*self.backing;
-if !backing.detours.any(detours::OF_FREE) && backing.lanes
-                .change_quickly(slab, address, LIVE, FREE)
-                .is_some()
+        if !backing.detours.any(detours::OF_FREE)
+            && backing.lanes.end_quickly(slab, address, FREE).is_some()
         {
             return Ok(());
         }

@@ -79,10 +79,23 @@ pub(crate) struct Hold {
 }
 
 impl Hold {
+    #[inline(always)]
+    pub fn front(&self) -> &Front {
+        &self.keeper.front
+    }
+
     fn separate(keeper: Arc<Keeper>) -> Self {
         Self {
             keeper: ManuallyDrop::new(keeper),
             joint: false,
+        }
+    }
+
+    #[cold]
+    fn drop_gathered(&mut self) {
+        if !self.joint || self.keeper.joint_holds.fetch_sub(1, AcqRel) == 1 {
+            // SAFETY: the reference is this hold's alone by now, and only `drop` calls this.
+            unsafe { ManuallyDrop::drop(&mut self.keeper) }
         }
     }
 }
@@ -105,11 +118,8 @@ impl Clone for Hold {
 impl Drop for Hold {
     #[inline(always)]
     fn drop(&mut self) {
-        let is_last =
-            || !self.keeper.count_in_lane(-1) && self.keeper.joint_holds.fetch_sub(1, AcqRel) == 1;
-        if !self.joint || is_last() {
-            // SAFETY: the reference is this hold's alone by now, and the field is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.keeper) }
+        if !(self.joint && self.keeper.count_in_lane(-1)) {
+            self.drop_gathered();
         }
     }
 }

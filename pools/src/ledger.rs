@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicI64, AtomicU64};
 
@@ -31,7 +32,7 @@ pub(crate) struct Ledger {
     balance: AtomicI64,
     high: AtomicI64,
     low: AtomicI64,
-    /// A balance beyond these takes the slow path.
+    /// A balance beyond these takes the slow path. Only one beyond `high` or `low` can be.
     ceiling: AtomicI64,
     floor: AtomicI64,
     allocations: AtomicU64,
@@ -55,65 +56,70 @@ fn raise(peak: &AtomicI64, to: i64) {
     }
 }
 
+/// Adds one to a counter that has one writer, and returns the sum.
+#[inline(always)]
+fn count(counter: &AtomicU64) -> u64 {
+    let sum = counter.load(Relaxed) + 1;
+    counter.store(sum, Relaxed);
+    sum
+}
+
 impl Ledger {
-    /// The balance after an allocation, unless the ledger needs attention first.
+    /// Counts an allocation unless the ledger needs attention first, and says whether it is time to look at
+    /// the clock.
     #[inline(always)]
-    pub fn after_adding(&self, bytes: u64) -> Option<i64> {
-        Some(self.balance.load(Relaxed).wrapping_add(bytes as i64))
-            .filter(|&balance| balance <= self.ceiling.load(Relaxed))
-    }
-
-    /// The balance after a free, unless the ledger needs attention first.
-    #[inline(always)]
-    pub fn after_subtracting(&self, bytes: u64) -> Option<i64> {
-        Some(self.balance.load(Relaxed).wrapping_sub(bytes as i64))
-            .filter(|&balance| balance >= self.floor.load(Relaxed))
-    }
-
-    /// Counts an allocation, and says whether it is time to look at the clock.
-    #[inline(always)]
-    #[must_use]
-    pub fn added(&self, balance: i64) -> bool {
-        self.balance.store(balance, Relaxed);
+    pub fn try_add(&self, bytes: u64) -> Option<bool> {
+        let balance = self.balance.load(Relaxed).wrapping_add(bytes as i64);
         if balance > self.high.load(Relaxed) {
+            cold_path();
+            if balance > self.ceiling.load(Relaxed) {
+                return None;
+            }
             self.high.store(balance, Relaxed);
         }
-        let allocations = self.allocations.load(Relaxed) + 1;
-        self.allocations.store(allocations, Relaxed);
-        allocations.is_multiple_of(TICK)
+        self.balance.store(balance, Relaxed);
+        Some(count(&self.allocations).is_multiple_of(TICK))
     }
 
+    /// Counts a free, unless the ledger needs attention first.
     #[inline(always)]
-    pub fn subtracted(&self, balance: i64) {
-        self.balance.store(balance, Relaxed);
+    #[must_use]
+    pub fn try_subtract(&self, bytes: u64) -> bool {
+        let balance = self.balance.load(Relaxed).wrapping_sub(bytes as i64);
         if balance < self.low.load(Relaxed) {
+            cold_path();
+            if balance < self.floor.load(Relaxed) {
+                return false;
+            }
             self.low.store(balance, Relaxed);
         }
-        self.frees.store(self.frees.load(Relaxed) + 1, Relaxed);
+        self.balance.store(balance, Relaxed);
+        count(&self.frees);
+        true
     }
 
     /// Counts any allocation, and says whether it is time to look at the clock.
     #[inline(always)]
     #[must_use]
     pub fn add(&self, totals: &Totals, bytes: u64) -> bool {
-        self.added(
-            self.after_adding(bytes)
-                .unwrap_or_else(|| self.adjust(totals, bytes as i64)),
-        )
+        self.try_add(bytes).unwrap_or_else(|| {
+            self.adjust(totals, bytes as i64);
+            count(&self.allocations).is_multiple_of(TICK)
+        })
     }
 
     /// Counts any free.
     #[inline(always)]
     pub fn subtract(&self, totals: &Totals, bytes: u64) {
-        self.subtracted(
-            self.after_subtracting(bytes)
-                .unwrap_or_else(|| self.adjust(totals, (bytes as i64).wrapping_neg())),
-        );
+        if !self.try_subtract(bytes) {
+            self.adjust(totals, (bytes as i64).wrapping_neg());
+            count(&self.frees);
+        }
     }
 
-    /// Changes the balance, settles if it has drifted too far, and returns the new one.
+    /// Changes the balance, and settles if it has drifted too far.
     #[cold]
-    pub fn adjust(&self, totals: &Totals, by: i64) -> i64 {
+    pub fn adjust(&self, totals: &Totals, by: i64) {
         let (balance, slack) = (
             self.balance.load(Relaxed).wrapping_add(by),
             totals.slack.load(Relaxed),
@@ -127,7 +133,6 @@ impl Ledger {
         }
         self.ceiling.store(slack, Relaxed);
         self.floor.store(-slack, Relaxed);
-        self.balance.load(Relaxed)
     }
 
     fn record_peaks(&self, totals: &Totals) {

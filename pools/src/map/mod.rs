@@ -97,17 +97,15 @@ impl<D: Detail> Map<D> {
     }
 
     #[inline(always)]
-    fn in_table(zone: &Zone, address: u64, bits: u32) -> Option<&'static Span<D>> {
-        let descriptor =
-            std::ptr::with_exposed_provenance::<Span<D>>(zone.descriptor(address, bits));
+    fn described_at(descriptor: usize) -> Option<&'static Span<D>> {
         // SAFETY: this map's zones hold only zero and descriptors of its type, which are never freed.
-        unsafe { descriptor.as_ref() }
+        unsafe { std::ptr::with_exposed_provenance::<Span<D>>(descriptor).as_ref() }
     }
 
     #[inline(always)]
     fn in_tables(zone: &Zone, address: u64) -> Option<&'static Span<D>> {
-        Self::in_table(zone, address, FINE_BITS)
-            .or_else(|| Self::in_table(zone, address, COARSE_BITS))
+        Self::described_at(zone.descriptor(address, FINE_BITS))
+            .or_else(|| Self::described_at(zone.descriptor(address, COARSE_BITS)))
     }
 
     fn in_layer(&self, layer: usize, zone: &Zone, address: u64) -> Option<&'static Span<D>> {
@@ -116,10 +114,10 @@ impl<D: Detail> Map<D> {
             .or_else(|| (zone.short_spans.load(Relaxed) != 0).then(short)?)
     }
 
-    /// The span at `address` in the likeliest table. `None` does not mean that there is none.
+    /// A quick guess at the span at `address`. It may miss one, or give one that ends just before.
     #[inline(always)]
     pub fn likely(&self, address: Address) -> Option<&'static Span<D>> {
-        Self::in_table(self.zone(address.get())?, address.get(), FINE_BITS)
+        Self::described_at(self.zone(address.get())?.descriptor_near(address.get()))
     }
 
     /// The span of `owner` at `address`.

@@ -40,6 +40,15 @@ impl Granule {
         let tail = std::hint::select_unpredictable(offset >= first, tail, 0);
         std::hint::select_unpredictable((offset <= last) & (head != 0), head, tail)
     }
+
+    /// The same, but where no span covers `offset` it may give the head.
+    #[inline(always)]
+    fn near(&self, offset: u64) -> usize {
+        let (head, tail) = (self.head.load(Acquire), self.tail.load(Acquire));
+        // No tail begins at zero, so that stands for none.
+        let in_tail = unpack(tail).1.wrapping_sub(1) < offset;
+        unpack(std::hint::select_unpredictable(in_tail, tail, head)).0
+    }
 }
 
 #[repr(C)]
@@ -90,6 +99,13 @@ impl Zone {
     #[inline(always)]
     pub fn descriptor(&self, address: u64, bits: u32) -> usize {
         self.granule(address, bits).at(address & ((1 << bits) - 1))
+    }
+
+    /// The same of the fine table, or perhaps that of a span which ends just before `address`.
+    #[inline(always)]
+    pub fn descriptor_near(&self, address: u64) -> usize {
+        self.granule(address, FINE_BITS)
+            .near(address & ((1 << FINE_BITS) - 1))
     }
 
     /// The words, with their offsets, that stand for the bytes `first..=last` of this zone.

@@ -42,12 +42,11 @@ impl Front {
         if self.backing.detours.any(CAPTURING | WATCHED) && self.is_watched(address) {
             return self.hold(address, Some(stream), Vec::new());
         }
-        match SLABS.likely(address).and_then(|slab| {
-            self.backing
-                .lanes
-                .change_quickly(slab, address, LIVE, PARKED)
-        }) {
-            Some((size, _)) => self.stash(address, self.quick.class_for(size, 0), size, stream),
+        match SLABS
+            .likely(address)
+            .and_then(|slab| self.backing.lanes.end_quickly(slab, address, PARKED))
+        {
+            Some(size) => self.stash(address, self.quick.class_for(size, 0), size, stream),
             None => self.free_large_on(address, stream),
         }
     }

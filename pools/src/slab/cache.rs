@@ -81,6 +81,18 @@ pub(super) struct Shelf {
     idleness: Idleness,
 }
 
+impl Shelf {
+    /// Says whether there was room.
+    #[inline(always)]
+    pub fn try_push(&mut self, block: FreeBlock) -> bool {
+        let has_room = self.ready.len() != self.ready.capacity();
+        if has_room {
+            self.ready.push(block);
+        }
+        has_room
+    }
+}
+
 /// The vacancies of one slab.
 struct Stock {
     span: SlabSpan,

@@ -1,17 +1,18 @@
 //! The fast path of small blocks: a thread alone in its lane, and a shelf that is neither empty nor full.
 //!
-//! It is inlined into the caller, and calls nothing. Whatever it can't do, it leaves untouched.
+//! It is inlined into the caller. Whatever it can't do, it leaves as it was.
 
 #![forbid(unsafe_code)]
 
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use usmpool_providers::Address;
 
-use super::cache::{Class, FreeBlock, SlabSpan};
+use super::cache::{Cache, Class, FreeBlock, Shelf, SlabSpan};
 use crate::classes::{Classes, TABLE_UNITS};
-use crate::lanes::Lanes;
-use crate::map::{FREE, LIVE};
+use crate::lanes::{Lane, Lanes};
+use crate::map::{FREE, LIVE, PARKED};
 
 /// Which requests are small, for a caller that does not know the pool's type.
 #[derive(Clone, Copy)]
@@ -76,6 +77,23 @@ pub(super) fn change_own(block: FreeBlock, shared: bool, from: u8, to: u8) -> bo
     matches
 }
 
+/// The shelf of a slab and its block at `address`, if the slab is this lane's.
+#[inline(always)]
+fn own_block<'a>(
+    lane: &Lane,
+    cache: &'a mut Cache,
+    span: SlabSpan,
+    address: Address,
+) -> Option<(&'a mut Shelf, FreeBlock)> {
+    if span.detail.home.load(Relaxed) != lane.home {
+        return None;
+    }
+    let class = usize::from(span.detail.class.load(Relaxed));
+    let shelf = cache.shelves.get_mut(class)?;
+    let block = block_starting(span, shelf.class, address)?;
+    Some((shelf, block))
+}
+
 impl Lanes {
     /// Hands out the top block of a shelf, and says whether it is time to look at the clock.
     #[inline(always)]
@@ -83,52 +101,45 @@ impl Lanes {
         let (lane, mut cache) = self.enter_biased()?;
         let shelf = cache.shelves.get_mut(class)?;
         let block = *shelf.ready.last()?;
-        let balance = lane.ledger.after_adding(shelf.class.size)?;
-        shelf.ready.pop();
+        let rest = shelf.ready.len() - 1;
+        let ticks = lane.ledger.try_add(shelf.class.size)?;
+        shelf.ready.truncate(rest);
         shelf.allocations += 1;
         block.state.store(LIVE, Relaxed);
-        Some((block.address, lane.ledger.added(balance)))
+        Some((block.address, ticks))
     }
 
-    /// Moves a block of the caller's own lane between states, one of which is `LIVE`. Returns its size,
-    /// and whether it is time to look at the clock.
+    /// Frees or parks a live block of the caller's own lane, and returns its size.
     #[inline(always)]
-    pub fn change_quickly(
-        &self,
-        span: SlabSpan,
-        address: Address,
-        from: u8,
-        to: u8,
-    ) -> Option<(u64, bool)> {
+    pub fn end_quickly(&self, span: SlabSpan, address: Address, to: u8) -> Option<u64> {
         span.prefetch_states();
         let (lane, mut cache) = self.enter_biased()?;
-        if span.detail.home.load(Relaxed) != lane.home {
-            return None;
-        }
         let shared = cache.shared;
-        let shelf = cache
-            .shelves
-            .get_mut(usize::from(span.detail.class.load(Relaxed)))?;
-        let (block, size) = (
-            block_starting(span, shelf.class, address)?,
-            shelf.class.size,
-        );
-        let balance = if to == LIVE {
-            lane.ledger.after_adding(size)
-        } else {
-            lane.ledger.after_subtracting(size)
-        }?;
-        let ready = &mut shelf.ready;
-        if (to == FREE && ready.len() == ready.capacity()) || !change_own(block, shared, from, to) {
+        let (shelf, block) = own_block(lane, &mut cache, span, address)?;
+        let size = shelf.class.size;
+        if to == FREE && !shelf.try_push(block) {
             return None;
         }
-        if to == FREE && ready.len() < ready.capacity() {
-            ready.push(block);
+        if change_own(block, shared, LIVE, to) {
+            if lane.ledger.try_subtract(size) {
+                return Some(size);
+            }
+            block.state.store(LIVE, Relaxed);
         }
-        if to == LIVE {
-            return Some((size, lane.ledger.added(balance)));
+        cold_path();
+        if to == FREE {
+            shelf.ready.pop();
         }
-        lane.ledger.subtracted(balance);
-        Some((size, false))
+        None
+    }
+
+    /// Makes a parked block of the caller's own lane live, and says whether it is time to look at the clock.
+    #[inline(always)]
+    pub fn unpark_quickly(&self, span: SlabSpan, address: Address) -> Option<bool> {
+        let (lane, mut cache) = self.enter_biased()?;
+        let shared = cache.shared;
+        let (shelf, block) = own_block(lane, &mut cache, span, address)?;
+        change_own(block, shared, PARKED, LIVE)
+            .then(|| lane.ledger.add(&self.totals, shelf.class.size))
     }
 }

@@ -178,7 +178,7 @@ fn a_thread_alone_in_its_lane_earns_the_fast_path() {
         return;
     };
     let slab = SLABS.likely(address).unwrap();
-    let free = |at| lanes.change_quickly(slab, at, LIVE, FREE).map(|it| it.0);
+    let free = |at| lanes.end_quickly(slab, at, FREE);
     assert_eq!(pool.stats().in_use, KIB);
     assert_eq!(
         [address.offset(1), address, address].map(free),
