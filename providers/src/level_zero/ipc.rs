@@ -18,7 +18,7 @@ const HANDLE_SIZE: usize = NATIVE_SIZE + size_of::<u32>();
 /// Earlier drivers open host memory as device memory, which the host can't touch.
 const FIRST_WITH_HOST_IPC: [u32; 3] = [1, 3, 25593];
 
-/// Held while the driver may open or close a buffer's file, as [`os::lend_file`] requires.
+/// Held while we or the driver may open a buffer's file, as [`os::lend_file`] requires.
 static FILES: Mutex<()> = Mutex::new(());
 
 pub(super) fn is_offered(context: &LevelZeroContext, kind: MemoryKind) -> bool {
@@ -100,6 +100,7 @@ impl Ipc for LevelZeroProvider {
     fn open(&self, handle: &[u8], size: u64) -> Result<Address> {
         let (mut native, exporter) = parse(handle)?;
         let [a, b, c, d, ..] = native.data;
+        let _turn = lock(&FILES);
         let file = os::file_of_process(exporter, i32::from_ne_bytes([a, b, c, d]))?;
 
         let (api, context, device) = (
@@ -108,7 +109,6 @@ impl Ipc for LevelZeroProvider {
             self.device_handle(),
         );
         let mut pointer = std::ptr::null_mut();
-        let _turn = lock(&FILES);
         // Whether the driver closes the file depends on its version and on the kind of memory.
         os::lend_file(file, |descriptor| {
             native.data[..4].copy_from_slice(&descriptor.to_ne_bytes());

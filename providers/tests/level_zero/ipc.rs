@@ -130,3 +130,43 @@ fn a_damaged_handle_is_an_error() {
         unsafe { provider.free(address, SIZE, FreePolicy::Blocking) }.unwrap();
     }
 }
+
+#[test]
+#[ignore = "needs a driver"]
+fn two_threads_that_open_one_handle_do_not_close_each_others_file() {
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    static CLOSED: AtomicU64 = AtomicU64::new(0);
+    /// Closes the file as some drivers do, and lingers so that the other thread can take its number.
+    extern "C" fn open(
+        _: ze_context_handle_t,
+        _: ze_device_handle_t,
+        handle: ze_ipc_mem_handle_t,
+        _: u32,
+        _: *mut *mut std::ffi::c_void,
+    ) -> u32 {
+        let file = i32::from_ne_bytes(*handle.data.first_chunk().unwrap());
+        CLOSED.fetch_add((unsafe { libc::close(file) } == 0).into(), SeqCst);
+        CALLS.fetch_add(1, SeqCst);
+        std::thread::sleep(std::time::Duration::from_millis(50));
+        ZE_RESULT_ERROR_UNKNOWN
+    }
+    let gpu = Gpu::open();
+    let context = gpu.adopted_with(|api| api.zeMemOpenIpcHandle = Some(open));
+    let provider = LevelZeroProvider::new(&context, LevelZeroMemory::Device, Some(gpu.device));
+    let provider = provider.unwrap();
+    let (ipc, address) = (
+        provider.ipc().unwrap(),
+        provider.allocate(SIZE, 512).unwrap(),
+    );
+    let handle = ipc.export(address, SIZE).unwrap();
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| ipc.open(&handle, SIZE).unwrap_err());
+        while CALLS.load(SeqCst) == 0 && !first.is_finished() {
+            std::thread::yield_now();
+        }
+        ipc.open(&handle, SIZE).unwrap_err();
+    });
+    assert_eq!(CLOSED.load(SeqCst), 2);
+    ipc.unexport(&handle).unwrap();
+    unsafe { provider.free(address, SIZE, FreePolicy::Blocking) }.unwrap();
+}
