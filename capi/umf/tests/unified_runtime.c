@@ -8,6 +8,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <time.h>
 #include <umf.h>
 #include <umf/experimental/ctl.h>
@@ -126,11 +127,28 @@ static double now_ns(void) {
     return time.tv_sec * 1e9 + time.tv_nsec;
 }
 
+// The driver maps 2 MiB more than it needs and trims it, which takes a third system call unless the
+// kernel happened to give an aligned address. That would decide the comparison by chance. So fill the
+// holes in the address space, and have the next mapping end on a boundary, under every library alike.
+static void settle_addresses(void) {
+    const size_t huge_page = 2 * MIB;
+    char *lowest = NULL;
+    for (int i = 0; i < 200; i++) {
+        lowest = mmap(NULL, huge_page + 4096, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        CHECK(lowest != MAP_FAILED);
+    }
+    size_t excess = -(uintptr_t)lowest % huge_page;
+    CHECK(excess == 0 || munmap(lowest, excess) == 0);
+}
+
 // Prints the nanoseconds of an allocate-and-free pair: the best of many short rounds.
 static void time_pair(enum kind kind, size_t size) {
     enum { PAIRS = 50 };
     double best = 0;
     for (int round = 0; round < 200; round++) {
+        // The first round sets the library up.
+        if (round == 1)
+            settle_addresses();
         double start = now_ns();
         for (int i = 0; i < PAIRS; i++) {
             void *block;
