@@ -1,9 +1,8 @@
 //! Every call that usmpool makes to the operating system. A port replaces this module.
 
 mod barrier;
-mod exit;
 pub(crate) mod file;
-mod fork;
+mod hooks;
 mod memory;
 pub(crate) mod numa;
 mod process;
@@ -15,8 +14,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 pub use barrier::{has_process_barrier, process_barrier};
-pub use exit::at_exit;
-pub use fork::around_fork;
+pub use hooks::{around_fork, at_exit};
 pub use memory::{Protection, Purge, Source, map, page_size, physical_memory, purge, unmap};
 pub use process::{file_of_process, lend_file};
 
