@@ -7,6 +7,7 @@ pub mod cuda;
 #[cfg(any(feature = "cuda", feature = "opencl"))]
 mod deferred;
 mod error;
+mod gaps;
 mod handle;
 pub mod host;
 #[cfg(feature = "level-zero")]
@@ -15,9 +16,11 @@ pub mod level_zero;
 pub mod opencl;
 pub mod os;
 mod provider;
+mod rare;
 pub mod sim;
 mod stream;
 mod unwind;
+mod weak_list;
 
 pub use address::Address;
 pub use budget::{Effort, Reclaim, Registration};

@@ -75,6 +75,8 @@ pub struct ProviderInfo {
     /// The device to charge. `None` for memory outside any budget, and for a provider that is
     /// backed by a pool.
     pub device: Option<Device>,
+    /// The device of which `device` is a sub-device. Each budget then counts the other's memory.
+    pub parent_device: Option<Device>,
     /// Whether two live blocks must not share an allocation, because the driver migrates it whole.
     pub whole_allocations: bool,
     /// Whether the driver waits for the device in every free, whatever the policy.
@@ -98,6 +100,7 @@ impl ProviderInfo {
             total_memory: 1 << 56,
             max_alignment: 4096,
             device: None,
+            parent_device: None,
             whole_allocations: false,
             free_synchronizes: false,
             prefers_virtual: false,

@@ -42,6 +42,19 @@ struct Promises {
     waiters: u32,
 }
 
+impl Promises {
+    /// The room beside `held` bytes, with no regard to open reservations.
+    ///
+    /// Headroom is there to be used. So that the driver's using some does not forbid taking back what
+    /// was just freed, growth up to the old peak has to leave only half.
+    fn room(&self, held: u64, bounds: Bounds, free: Option<u64>) -> u64 {
+        let leaving = |headroom| free.map_or(u64::MAX, |free| free.saturating_sub(headroom));
+        let regrowth = leaving(bounds.headroom / 2).min(self.peak.saturating_sub(held));
+        let spare = leaving(bounds.headroom).max(regrowth);
+        bounds.ceiling.saturating_sub(held).min(spare)
+    }
+}
+
 /// `held + open <= ceiling` whenever a reservation is granted.
 #[derive(Default)]
 pub struct Ledger {
@@ -77,9 +90,15 @@ impl Ledger {
 
     /// The largest reservation that would be granted now.
     pub fn room(&self, bounds: Bounds, free: Option<u64>) -> u64 {
+        self.room_after(0, bounds, free)
+    }
+
+    /// The same, once `released` bytes have gone back to the driver.
+    pub fn room_after(&self, released: u64, bounds: Bounds, free: Option<u64>) -> u64 {
         let promises = self.lock();
-        self.room_at_rest(&promises, bounds, free)
-            .saturating_sub(promises.open)
+        let held = self.held().saturating_sub(released);
+        let free = free.map(|free| free.saturating_add(released));
+        (promises.room(held, bounds, free)).saturating_sub(promises.open)
     }
 
     /// Promises `bytes`, or says what room there was. `free` reads the driver's figure, unlocked.
@@ -111,7 +130,7 @@ impl Ledger {
 
             let unseen = promises.closed.wrapping_sub(closed_before);
             let surely_free = free.map(|free| free.saturating_sub(unseen));
-            let room = self.room_at_rest(&promises, bounds, surely_free);
+            let room = promises.room(self.held(), bounds, surely_free);
             let left = room.checked_sub(promises.open.saturating_add(bytes));
             promises.credit = left.unwrap_or(0);
             if left.is_some() {
@@ -120,7 +139,7 @@ impl Ledger {
             let refusal = Err(room.saturating_sub(promises.open));
             rereads += 1;
             let undone = free.map(|free| free.saturating_add(promises.open).saturating_add(unseen));
-            if bytes > self.room_at_rest(&promises, bounds, undone) || rereads > REREADS {
+            if bytes > promises.room(self.held(), bounds, undone) || rereads > REREADS {
                 return refusal;
             }
             if promises.open > 0 {
@@ -139,16 +158,6 @@ impl Ledger {
             ledger: self,
             bytes,
         })
-    }
-
-    /// Headroom is there to be used. So that the driver's using some does not forbid taking back what
-    /// was just freed, growth up to the old peak has to leave only half.
-    fn room_at_rest(&self, promises: &Promises, bounds: Bounds, free: Option<u64>) -> u64 {
-        let held = self.held();
-        let leaving = |headroom| free.map_or(u64::MAX, |free| free.saturating_sub(headroom));
-        let regrowth = leaving(bounds.headroom / 2).min(promises.peak.saturating_sub(held));
-        let spare = leaving(bounds.headroom).max(regrowth);
-        bounds.ceiling.saturating_sub(held).min(spare)
     }
 
     /// Ends a reservation of `promised` bytes with a charge of `kept`, and returns what is held.

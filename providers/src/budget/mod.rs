@@ -5,8 +5,9 @@ mod reclaim;
 #[cfg(test)]
 mod tests;
 
+use std::convert::Infallible;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, OnceLock};
 
 pub(crate) use ledger::{Bounds, Ledger, Reservation};
 pub(crate) use reclaim::{Activity, PoolList};
@@ -14,35 +15,42 @@ pub use reclaim::{Effort, Reclaim, Registration};
 
 use crate::Device;
 use crate::handle::Shared;
-use crate::unwind::lock;
+use crate::weak_list::WeakList;
 
-static BUDGETS: Mutex<Vec<Weak<Budget>>> = Mutex::new(Vec::new());
+static BUDGETS: WeakList<Budget> = WeakList::new();
 
 /// A device's memory, less headroom for its driver.
 pub(crate) struct Budget {
     pub device: Device,
     pub ledger: Ledger,
     pub headroom: AtomicU64,
-    providers: Mutex<Vec<Weak<Shared>>>,
+    providers: WeakList<Shared>,
+    parent: OnceLock<Arc<Budget>>,
+    sub_devices: WeakList<Budget>,
 }
 
 impl Budget {
     /// The budget of `device`, which lives as long as one of its providers does.
-    pub fn of(device: &Device) -> Arc<Self> {
-        let mut budgets = lock(&BUDGETS);
-        budgets.retain(|budget| budget.strong_count() > 0);
-        let mut live = budgets.iter().filter_map(Weak::upgrade);
-        live.find(|budget| budget.device.key == device.key)
-            .unwrap_or_else(|| {
-                let budget = Arc::new(Self {
-                    device: device.clone(),
-                    ledger: Ledger::default(),
-                    headroom: AtomicU64::new((device.capacity / 32).min(384 << 20)),
-                    providers: Mutex::default(),
-                });
-                budgets.push(Arc::downgrade(&budget));
-                budget
-            })
+    pub fn of(device: &Device, parent: Option<&Device>) -> Arc<Self> {
+        let new = || {
+            Ok::<_, Infallible>(Arc::new(Self {
+                device: device.clone(),
+                ledger: Ledger::default(),
+                headroom: AtomicU64::new((device.capacity / 32).min(384 << 20)),
+                providers: WeakList::new(),
+                parent: OnceLock::new(),
+                sub_devices: WeakList::new(),
+            }))
+        };
+        let Ok(budget) = BUDGETS.find_or_add(|budget| budget.device.key == device.key, new);
+        if let Some(parent) = parent.filter(|parent| parent.key != device.key) {
+            budget.parent.get_or_init(|| {
+                let parent = Self::of(parent, None);
+                parent.sub_devices.add(&budget);
+                parent
+            });
+        }
+        budget
     }
 
     pub fn bounds(&self, page: u64) -> Bounds {
@@ -55,14 +63,33 @@ impl Budget {
     }
 
     pub fn join(&self, provider: &Arc<Shared>) {
-        let mut providers = lock(&self.providers);
-        providers.retain(|provider| provider.strong_count() > 0);
-        providers.push(Arc::downgrade(provider));
+        self.providers.add(provider);
     }
 
-    /// The device's providers, each kept alive only while it is visited, and with no lock held.
+    /// The providers that have memory on the device: its own, then its relatives'.
     pub fn providers(&self) -> impl Iterator<Item = Arc<Shared>> + use<> {
-        let providers = lock(&self.providers).clone();
-        providers.into_iter().filter_map(|weak| weak.upgrade())
+        let theirs = self.relatives().flat_map(|it| it.providers.iter());
+        self.providers.iter().chain(theirs)
+    }
+
+    /// The most that can be free, if the device has relatives. A driver may give no figure that
+    /// counts their memory.
+    pub fn left_by_relatives(&self) -> Option<u64> {
+        let shares = (self.relatives()).map(|it| self.share_of(&it, it.ledger.held()));
+        let theirs = shares.reduce(u64::saturating_add)?;
+        let taken = theirs.saturating_add(self.ledger.held());
+        Some(self.device.capacity.saturating_sub(taken))
+    }
+
+    /// How many of the `bytes` that are charged to `other` lie on this device. A parent's are spread
+    /// evenly over its sub-devices.
+    pub fn share_of(&self, other: &Self, bytes: u64) -> u64 {
+        let parts = other.device.capacity.checked_div(self.device.capacity);
+        bytes / parts.unwrap_or(1).max(1)
+    }
+
+    /// The devices whose memory overlaps this one's.
+    fn relatives(&self) -> impl Iterator<Item = Arc<Self>> + use<> {
+        self.sub_devices.iter().chain(self.parent.get().cloned())
     }
 }

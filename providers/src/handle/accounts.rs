@@ -1,50 +1,14 @@
-//! What a provider holds, what it is charged for, and what went softly wrong.
+//! What a provider holds, and what its limit and its budget are charged for.
 
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use usmpool_ctl::Bytes;
 
-use super::{ProviderHandle, Shared};
+use super::{BudgetStats, Shared};
 use crate::budget::{Bounds, Budget, Ledger, Reservation};
 use crate::unwind::lock;
 use crate::{Error, ErrorKind, MemoryKind, OutOfMemory, Result, Shortage};
-
-/// A provider's counters. Sizes are in bytes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct ProviderStats {
-    /// Allocated and not freed, as requested: without the driver's rounding or alignment padding.
-    pub allocated: u64,
-    /// The most that `allocated` has been since the last reset.
-    pub peak: u64,
-    /// Freed under the deferred policy, and not yet known to be complete.
-    pub deferred: u64,
-    /// Calls to the driver that take, return, map or unmap memory, failed ones included.
-    pub driver_calls: u64,
-    /// Requests that succeeded only after memory was reclaimed.
-    pub recoveries: u64,
-    /// Frees that the driver failed.
-    pub failed_frees: u64,
-    /// Blocks that were live when their pool was destroyed.
-    pub leaked_blocks: u64,
-    /// The size of those blocks.
-    pub leaked_bytes: u64,
-}
-
-/// A device's budget. Sizes are in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct BudgetStats {
-    /// The device's memory.
-    pub capacity: u64,
-    /// Left to the driver.
-    pub headroom: u64,
-    /// Held by all the device's providers, deferred frees included.
-    pub charged: u64,
-    /// What can still be taken, with nothing reclaimed.
-    pub room: u64,
-}
 
 /// Frees that stay charged. `issued - settled` bytes are outstanding.
 #[derive(Default)]
@@ -55,22 +19,24 @@ struct Deferred {
     rounding: u64,
 }
 
+impl Deferred {
+    fn outstanding(&self) -> u64 {
+        (self.issued - self.settled) as u64
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Accounts {
     /// Holds `allocated`.
-    ledger: Ledger,
-    peak: AtomicU64,
+    pub ledger: Ledger,
+    pub peak: AtomicU64,
     pub driver_calls: AtomicU64,
     /// The budget charges multiples of this.
     unit: u64,
     /// This provider's part of the budget's holdings.
     charged: AtomicU64,
     deferred: Mutex<Deferred>,
-    deferred_bytes: AtomicU64,
-    recoveries: AtomicU64,
-    failed_frees: AtomicU64,
-    leaked_blocks: AtomicU64,
-    leaked_bytes: AtomicU64,
+    pub deferred_bytes: AtomicU64,
 }
 
 impl Accounts {
@@ -82,7 +48,7 @@ impl Accounts {
     }
 
     pub fn pause(&self) -> impl Sized {
-        self.ledger.pause()
+        (self.ledger.pause(), lock(&self.deferred))
     }
 
     fn footprint(&self, size: u64) -> u64 {
@@ -137,22 +103,20 @@ impl Shared {
         Ok(value)
     }
 
-    fn limit_bounds(&self, limit: u64) -> Bounds {
-        Bounds {
-            ceiling: limit.saturating_sub(self.collect_deferred(false)),
-            headroom: 0,
-            page: 1,
-        }
-    }
-
     fn reserve_under_limit(&self, size: u64, limit: u64) -> Result<Reservation<'_>> {
-        let bounds = self.limit_bounds(limit);
-        let reserved = self.accounts.ledger.reserve(size, bounds, || None);
-        reserved.map_err(|_| {
-            let message = format!("provider {:?} would pass its limit", self.name);
-            let shortage = self.shortage(size, Some(limit), Shortage::Limit);
-            Error::new(ErrorKind::OverLimit, message).with_shortage(shortage)
-        })
+        loop {
+            let deferred = self.collect_deferred(false);
+            let bounds = under_limit(limit, deferred);
+            let Ok(reservation) = self.accounts.ledger.reserve(size, bounds, || None) else {
+                let message = format!("provider {:?} would pass its limit", self.name);
+                let shortage = self.shortage(size, Some(limit), Shortage::Limit);
+                return Err(Error::new(ErrorKind::OverLimit, message).with_shortage(shortage));
+            };
+            // A free that was deferred meanwhile has left the ledger, and still counts.
+            if lock(&self.accounts.deferred).outstanding() <= deferred {
+                return Ok(reservation);
+            }
+        }
     }
 
     fn reserve_in_budget<'a>(
@@ -162,7 +126,7 @@ impl Shared {
         charge: Charge,
     ) -> Result<Reservation<'a>> {
         let reserve = || {
-            let free = || self.free_memory();
+            let free = || self.free_memory(budget);
             budget
                 .ledger
                 .reserve(footprint, budget.bounds(self.info.page_size), free)
@@ -278,8 +242,9 @@ impl Shared {
         self.refund_budget(u64::MAX);
     }
 
-    fn free_memory(&self) -> Option<u64> {
-        self.backend.ask(|backend| backend.free_memory()).flatten()
+    fn free_memory(&self, budget: &Budget) -> Option<u64> {
+        let drivers = self.backend.ask(|backend| backend.free_memory()).flatten();
+        drivers.into_iter().chain(budget.left_by_relatives()).min()
     }
 
     /// What the hard limit counts.
@@ -289,13 +254,30 @@ impl Shared {
     }
 
     pub(super) fn room_under_limit(&self) -> u64 {
-        let room = |limit| self.accounts.ledger.room(self.limit_bounds(limit), None);
-        self.limit().map_or(u64::MAX, room)
+        let bounds = |limit| under_limit(limit, self.collect_deferred(false));
+        (self.limit()).map_or(u64::MAX, |limit| {
+            self.accounts.ledger.room(bounds(limit), None)
+        })
     }
 
-    pub(super) fn room_in_budget(&self) -> u64 {
-        let whole_units = |budget: BudgetStats| budget.room - budget.room % self.accounts.unit;
-        self.budget_stats().map_or(u64::MAX, whole_units)
+    /// What the budget would allow once the device's providers had returned `released` bytes.
+    pub(super) fn room_in_budget(&self, released: u64) -> u64 {
+        let Some(budget) = &self.budget else {
+            return u64::MAX;
+        };
+        collect_deferred_of_all(budget);
+        let bounds = budget.bounds(self.info.page_size);
+        let room = budget
+            .ledger
+            .room_after(released, bounds, self.free_memory(budget));
+        room - room % self.accounts.unit
+    }
+
+    /// What the budget gains if `other` returns `bytes` and its deferred frees' rounding.
+    pub(super) fn gain_from(&self, other: &Self, bytes: u64) -> u64 {
+        let bytes = bytes.saturating_add(lock(&other.accounts.deferred).rounding);
+        let budgets = self.budget.as_ref().zip(other.budget.as_ref());
+        budgets.map_or(0, |(ours, theirs)| ours.share_of(theirs, bytes))
     }
 
     pub(super) fn budget_stats(&self) -> Option<BudgetStats> {
@@ -306,92 +288,21 @@ impl Shared {
             capacity: budget.device.capacity,
             headroom: bounds.headroom,
             charged: budget.ledger.held(),
-            room: budget.ledger.room(bounds, self.free_memory()),
+            room: budget.ledger.room(bounds, self.free_memory(budget)),
         })
     }
+}
 
-    /// Calls no driver, so it is safe anywhere, in a graph capture too.
-    pub(super) fn stats(&self) -> ProviderStats {
-        let accounts = &self.accounts;
-        let allocated = accounts.ledger.held();
-        ProviderStats {
-            allocated,
-            peak: accounts.peak.load(Relaxed).max(allocated),
-            deferred: accounts.deferred_bytes.load(Relaxed),
-            driver_calls: accounts.driver_calls.load(Relaxed),
-            recoveries: accounts.recoveries.load(Relaxed),
-            failed_frees: accounts.failed_frees.load(Relaxed),
-            leaked_blocks: accounts.leaked_blocks.load(Relaxed),
-            leaked_bytes: accounts.leaked_bytes.load(Relaxed),
-        }
-    }
-
-    pub(super) fn reset_peak(&self) {
-        let Accounts { ledger, peak, .. } = &self.accounts;
-        peak.store(0, Relaxed);
-        peak.fetch_max(ledger.held(), Relaxed);
-    }
-
-    #[cold]
-    pub(super) fn note_failed_free(&self, size: u64, error: &Error) {
-        // A refused address is the caller's mistake, and has its error.
-        if error.kind() != ErrorKind::InvalidPointer {
-            self.accounts.failed_frees.fetch_add(1, Relaxed);
-            let (name, size) = (&self.name, Bytes(size));
-            log::warn!("provider {name:?} failed to free {size}: {error}");
-        }
-    }
-
-    #[cold]
-    pub(super) fn note_recovery(&self, size: u64) {
-        self.accounts.recoveries.fetch_add(1, Relaxed);
-        let (name, size) = (&self.name, Bytes(size));
-        log::warn!("provider {name:?} ran out of memory, and found {size} by reclaiming");
+fn under_limit(limit: u64, deferred: u64) -> Bounds {
+    Bounds {
+        ceiling: limit.saturating_sub(deferred),
+        headroom: 0,
+        page: 1,
     }
 }
 
 fn collect_deferred_of_all(budget: &Budget) {
     for provider in budget.providers() {
         provider.collect_deferred(false);
-    }
-}
-
-impl ProviderHandle {
-    /// Its counters. Reading them calls no driver.
-    pub fn stats(&self) -> ProviderStats {
-        self.0.stats()
-    }
-
-    /// Sets the peak to what is allocated now.
-    pub fn reset_peak(&self) {
-        self.0.reset_peak();
-    }
-
-    /// The budget of its device, if it draws on one.
-    pub fn budget(&self) -> Option<BudgetStats> {
-        self.0.budget_stats()
-    }
-
-    /// Counts blocks that were live when their pool was destroyed. The pool logs the warning.
-    pub fn note_leak(&self, blocks: u64, bytes: u64) {
-        self.0.accounts.leaked_blocks.fetch_add(blocks, Relaxed);
-        self.0.accounts.leaked_bytes.fetch_add(bytes, Relaxed);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::sim::SimDevice;
-
-    #[test]
-    fn driver_calls_are_counted_past_32_bits() {
-        let provider = SimDevice::default().handle(MemoryKind::Device).unwrap();
-        let calls = &provider.0.accounts.driver_calls;
-        calls.store(u32::MAX.into(), Relaxed);
-        let address = provider.allocate(1, 0).unwrap();
-        // SAFETY: just allocated.
-        unsafe { provider.free(address, 1) }.unwrap();
-        assert_eq!(provider.stats().driver_calls, (1 << 32) + 1);
     }
 }

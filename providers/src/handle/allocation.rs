@@ -1,72 +1,15 @@
 //! Checked, aligned allocations, and their frees.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_ctl::Bytes;
 
 use super::accounts::Charge;
 use super::{ProviderHandle, Shared};
-use crate::unwind::lock;
-use crate::{Address, Chunk, Error, ErrorKind, FreePolicy, Result};
+use crate::{Address, Error, ErrorKind, FreePolicy, Result};
 
 /// No machine has more, and the sum of a size, an alignment and a page stays far from overflow.
 const LARGEST_EVER: u64 = 1 << 60;
-
-/// The driver's side of allocations that their owners know differently, or no longer know.
-pub(super) struct Padding {
-    /// The largest alignment that the driver has not been seen to ignore.
-    trusted: AtomicU64,
-    /// Whether `padded` has entries, so that most frees skip its lock.
-    any: AtomicBool,
-    /// The driver's address and size, by the aligned address.
-    padded: Mutex<BTreeMap<Address, (Address, u64)>>,
-    /// Memory whose free failed, and which nobody else will free.
-    abandoned: Mutex<Vec<(Abandoned, u64)>>,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Abandoned {
-    Allocation(Address),
-    Chunk(Chunk),
-}
-
-impl Padding {
-    pub fn new(max_alignment: u64) -> Self {
-        Self {
-            trusted: max_alignment.into(),
-            any: false.into(),
-            padded: Mutex::default(),
-            abandoned: Mutex::default(),
-        }
-    }
-
-    pub fn pause(&self) -> impl Sized {
-        (lock(&self.padded), lock(&self.abandoned))
-    }
-
-    fn insert(&self, aligned: Address, whole: (Address, u64)) {
-        let mut padded = lock(&self.padded);
-        padded.insert(aligned, whole);
-        self.any.store(true, Relaxed);
-    }
-
-    fn get(&self, aligned: Address) -> Option<(Address, u64)> {
-        lock(&self.padded).get(&aligned).copied()
-    }
-
-    #[inline]
-    fn take(&self, aligned: Address) -> Option<(Address, u64)> {
-        if !self.any.load(Relaxed) {
-            return None;
-        }
-        let mut padded = lock(&self.padded);
-        let whole = padded.remove(&aligned);
-        self.any.store(!padded.is_empty(), Relaxed);
-        whole
-    }
-}
 
 impl ProviderHandle {
     /// The largest single request that could ever succeed, given relaxed limits and capacity.
@@ -137,7 +80,7 @@ impl ProviderHandle {
         } else {
             align
         };
-        let trusted = shared.padding.trusted.load(Relaxed);
+        let trusted = shared.trusted_alignment.load(Relaxed);
         // With no room for padding, the driver's own choice may still be aligned.
         if align <= trusted || size + align > self.largest_request() {
             let asked = align.min(shared.info.max_alignment);
@@ -145,7 +88,7 @@ impl ProviderHandle {
             if address.is_aligned(align) {
                 return Ok(address);
             }
-            shared.padding.trusted.fetch_min(align / 2, Relaxed);
+            shared.trusted_alignment.fetch_min(align / 2, Relaxed);
             // SAFETY: just allocated, and never handed out.
             unsafe { shared.abandon(address, size, shared.policy_when_finished()) };
         }
@@ -162,16 +105,20 @@ impl ProviderHandle {
         if charge.padded > self.largest_request() {
             return Err(self.too_large_to_align(size, align));
         }
-        let trusted = shared.padding.trusted.load(Relaxed).max(1);
+        let trusted = shared.trusted_alignment.load(Relaxed).max(1);
         let base = shared.take(charge, trusted.min(shared.info.min_block))?;
         let aligned = base.offset(base.get().wrapping_neg() & (align - 1));
-        shared.padding.insert(aligned, (base, charge.padded));
+        shared.padded.insert(aligned, (base, charge.padded));
         Ok(aligned)
     }
 
     /// The driver's own address and size for an allocation, which differ if it was padded.
     pub fn driver_allocation(&self, address: Address, size: u64) -> (Address, u64) {
-        self.0.padding.get(address).unwrap_or((address, size))
+        self.padded(address).unwrap_or((address, size))
+    }
+
+    fn padded(&self, address: Address) -> Option<(Address, u64)> {
+        self.0.padded.with(|all| all.get(&address).copied())
     }
 
     /// Frees under the current policy. After an error the memory is still allocated and charged.
@@ -193,17 +140,6 @@ impl ProviderHandle {
     pub unsafe fn free_finished(&self, address: Address, size: u64) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.0.free(address, size, self.0.policy_when_finished()) }
-    }
-
-    /// Frees for an owner that can't try again, such as a pool being destroyed. If the driver
-    /// fails, the provider tries again at each [`release`](Self::release), and when it is dropped.
-    ///
-    /// # Safety
-    ///
-    /// As for [`free`](Self::free).
-    pub unsafe fn abandon(&self, address: Address, size: u64) {
-        // SAFETY: the caller's promise.
-        unsafe { self.0.abandon(address, size, self.free_policy()) }
     }
 
     /// Lets the live allocation at `address` be freed as two, the first of `first` bytes.
@@ -234,7 +170,7 @@ impl ProviderHandle {
 
     fn refuse_padded(&self, address: Address) -> Result<()> {
         let feature = "splitting or merging an allocation that was padded for alignment";
-        match self.0.padding.get(address) {
+        match self.padded(address) {
             Some(_) => Err(Error::unsupported(feature, &self.info().driver)),
             None => Ok(()),
         }
@@ -279,9 +215,14 @@ impl Shared {
     ///
     /// As for [`ProviderHandle::free`], and `policy` is enough for the device's use of the memory.
     #[inline]
-    unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
+    pub(super) unsafe fn free(
+        &self,
+        address: Address,
+        size: u64,
+        policy: FreePolicy,
+    ) -> Result<()> {
         // Taken out first: the driver may hand the address out again at once.
-        let whole = self.padding.take(address);
+        let whole = self.padded.take(address);
         let (base, padded) = whole.unwrap_or((address, size));
         self.accounts.driver_calls.fetch_add(1, Relaxed);
         // SAFETY: this is what the driver returned for the caller's live allocation.
@@ -295,46 +236,11 @@ impl Shared {
             Ok(()) => self.discharge(charge),
             Err(error) => {
                 if let Some(whole) = whole {
-                    self.padding.insert(address, whole);
+                    self.padded.insert(address, whole);
                 }
                 self.note_failed_free(size, error);
             }
         }
-        freed
-    }
-
-    /// # Safety
-    ///
-    /// As for [`free`](Self::free).
-    unsafe fn abandon(&self, address: Address, size: u64, policy: FreePolicy) {
-        // SAFETY: the caller's promise.
-        if unsafe { self.free(address, size, policy) }.is_err() {
-            self.retry_later(Abandoned::Allocation(address), size);
-        }
-    }
-
-    pub(super) fn retry_later(&self, memory: Abandoned, size: u64) {
-        lock(&self.padding.abandoned).push((memory, size));
-    }
-
-    /// Returns the bytes freed.
-    pub(super) fn retry_abandoned(&self) -> u64 {
-        let mut waiting = std::mem::take(&mut *lock(&self.padding.abandoned));
-        let mut freed = 0;
-        waiting.retain(|&(memory, size)| {
-            // SAFETY: the owner gave it up, and its free failed, so it is still allocated.
-            let failed = unsafe {
-                match memory {
-                    Abandoned::Allocation(address) => {
-                        self.free(address, size, self.free_policy()).is_err()
-                    }
-                    Abandoned::Chunk(chunk) => self.destroy_chunk(chunk, size).is_err(),
-                }
-            };
-            freed += if failed { 0 } else { size };
-            failed
-        });
-        lock(&self.padding.abandoned).append(&mut waiting);
         freed
     }
 }

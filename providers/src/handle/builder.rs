@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, Weak};
 use usmpool_ctl::{Defaults, PROVIDER};
 
 use super::accounts::Accounts;
-use super::allocation::Padding;
 use super::owner::Owner;
+use super::stats::SoftFaults;
 use super::{Backend, NO_LIMIT, PressureHook, ProviderHandle, Shared};
 use crate::budget::{Budget, PoolList};
+use crate::rare::Rare;
 use crate::{Error, ErrorKind, FreePolicy, Provider, ProviderInfo, Result};
 
 /// Settings for a [`ProviderHandle`]. All but the name can also be changed later.
@@ -91,7 +92,7 @@ impl ProviderBuilder {
         let name = self.name.unwrap_or_else(|| info.backend.to_owned());
         let defaults = Defaults::of(PROVIDER, info.backend, &name)?.with(&self.config)?;
         let id = usmpool_ctl::next_id();
-        let budget = info.device.as_ref().map(Budget::of);
+        let budget = (info.device.as_ref()).map(|it| Budget::of(it, info.parent_device.as_ref()));
         // A driver that reports free memory has counted its own rounding, which it knows best.
         let blind = budget.is_some() && self.backend.ask(|b| b.free_memory()).flatten().is_none();
         let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
@@ -104,17 +105,25 @@ impl ProviderBuilder {
             relaxed: self.relaxed.into(),
             budget,
             accounts: Accounts::new(if blind { info.page_size } else { 1 }),
-            padding: Padding::new(info.max_alignment),
+            soft_faults: SoftFaults::default(),
+            trusted_alignment: info.max_alignment.into(),
+            padded: Rare::default(),
+            abandoned: Mutex::default(),
             pools: PoolList::default(),
             hook: Mutex::new(self.hook),
             handles: 1.into(),
             info,
         });
-        if let Some(bytes) = self.headroom {
-            shared.set_headroom(bytes);
-        }
-        defaults.finish(&*shared)?;
-        shared.set_free_policy(shared.free_policy())?;
+        let configure = || {
+            if let Some(bytes) = self.headroom {
+                shared.set_headroom(bytes);
+            }
+            defaults.finish(&*shared)?;
+            shared.set_free_policy(shared.free_policy())
+        };
+        // The headroom is the whole device's, so it would outlast a failure.
+        let headroom = shared.headroom();
+        configure().inspect_err(|_| shared.set_headroom(headroom))?;
         if let Some(budget) = &shared.budget {
             budget.join(&shared);
         }

@@ -52,14 +52,16 @@ fn settings() -> Table<Shared> {
         .knob(
             "budget.headroom",
             Size,
-            "Device memory left to the driver, by all providers of the device. No effect without a budget.",
-            |it| it.budget.as_ref().map_or(0, |b| b.headroom.load(Relaxed)),
+            "Device memory left to the driver, by all providers of the device. \
+             No effect without a budget.",
+            Shared::headroom,
             Shared::set_headroom,
         )
         .action_with(
             "release",
             Optional(Size),
-            "Has the device's pools release this much idle memory, or all. Returns the bytes released.",
+            "Has the device's pools release this much idle memory, or all. \
+             Returns the bytes released.",
             |it, bytes| Value::Size(it.release_for(bytes.unwrap_or(u64::MAX), Effort::Idle)),
         )
         .action_with(
@@ -169,7 +171,7 @@ fn facts(table: Table<Shared>) -> Table<Shared> {
 
 impl HasKnobs for Shared {
     fn knobs(&self) -> Knobs<'_> {
-        let own = self.backend.call(|_| Ok(self.backend.0.knobs()));
+        let own = self.backend.call(|backend| Ok(backend.knobs()));
         KNOBS.on(self).and(own.unwrap_or_default())
     }
 }

@@ -2,8 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::abandoned::Abandoned;
 use super::accounts::Charge;
-use super::allocation::Abandoned;
 use super::{ProviderHandle, Shared};
 use crate::{Address, Chunk, Error, ErrorKind, FreePolicy, Result, VirtualMemory};
 

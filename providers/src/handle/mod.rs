@@ -1,5 +1,6 @@
 //! A shared provider with its checks, accounts, limit and budget.
 
+mod abandoned;
 mod accounts;
 mod allocation;
 mod builder;
@@ -7,18 +8,20 @@ mod knobs;
 mod mapping;
 mod owner;
 mod pressure;
+mod stats;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-pub use accounts::{BudgetStats, ProviderStats};
 pub use builder::ProviderBuilder;
 pub use pressure::PressureHook;
+pub use stats::{BudgetStats, ProviderStats};
 
 use crate::budget::{Budget, PoolList};
+use crate::rare::Rare;
 use crate::unwind::{catch_panic, lock};
-use crate::{FreePolicy, Provider, ProviderInfo, Result};
+use crate::{Address, FreePolicy, Provider, ProviderInfo, Result};
 
 const NO_LIMIT: u64 = u64::MAX;
 
@@ -37,7 +40,12 @@ pub(crate) struct Shared {
     relaxed: AtomicBool,
     budget: Option<Arc<Budget>>,
     accounts: accounts::Accounts,
-    padding: allocation::Padding,
+    soft_faults: stats::SoftFaults,
+    /// The largest alignment that the driver has not been seen to ignore.
+    trusted_alignment: AtomicU64,
+    /// The driver's address and size of each over-allocation, by the aligned address.
+    padded: Rare<(Address, u64)>,
+    abandoned: Mutex<Vec<(abandoned::Abandoned, u64)>>,
     pools: PoolList,
     hook: Mutex<Option<PressureHook>>,
     /// How many handles there are. Any other reference is a visitor's.
@@ -50,7 +58,7 @@ struct Backend(std::mem::ManuallyDrop<Box<dyn Provider>>);
 
 impl Backend {
     #[inline]
-    fn call<T>(&self, call: impl FnOnce(&dyn Provider) -> Result<T>) -> Result<T> {
+    fn call<'a, T>(&'a self, call: impl FnOnce(&'a dyn Provider) -> Result<T>) -> Result<T> {
         catch_panic("the provider", || call(&**self.0))
     }
 
@@ -153,14 +161,9 @@ impl ProviderHandle {
     /// Holds the handle's locks until the result is dropped, so that a `fork` copies none in use.
     #[doc(hidden)]
     pub fn pause(&self) -> impl Sized {
-        let Shared {
-            accounts,
-            padding,
-            pools,
-            hook,
-            ..
-        } = &*self.0;
-        (accounts.pause(), padding.pause(), pools.pause(), lock(hook))
+        let it = &*self.0;
+        let memory = (it.accounts.pause(), it.padded.pause(), lock(&it.abandoned));
+        (memory, it.pools.pause(), lock(&it.hook))
     }
 }
 
@@ -193,6 +196,10 @@ impl Shared {
             })?;
         self.policy.store(policy as u8, Relaxed);
         Ok(())
+    }
+
+    fn headroom(&self) -> u64 {
+        (self.budget.as_ref()).map_or(0, |budget| budget.headroom.load(Relaxed))
     }
 
     fn set_headroom(&self, bytes: u64) {

@@ -68,7 +68,7 @@ impl ProviderHandle {
 
     /// Bytes that the limit and the budget still allow, with nothing reclaimed.
     pub fn room(&self) -> u64 {
-        self.0.room_under_limit().min(self.0.room_in_budget())
+        self.0.room_under_limit().min(self.0.room_in_budget(0))
     }
 
     /// Whether a request for `size` bytes would succeed now, if idle memory were released for it.
@@ -125,7 +125,7 @@ impl Shared {
 
     /// Others' memory is no help while this provider's own limit is tighter than the budget.
     fn siblings_help(&self) -> bool {
-        self.limit().is_none() || self.room_in_budget() <= self.room_under_limit()
+        self.limit().is_none() || self.room_in_budget(0) <= self.room_under_limit()
     }
 
     pub(super) fn release_for(&self, bytes: u64, effort: Effort) -> u64 {
@@ -178,11 +178,11 @@ impl Shared {
             idle.saturating_add(provider.collect_deferred(false))
         };
         let own = recoverable(self);
-        let others = self.siblings().map(|other| recoverable(&other));
-        let all = others.fold(own, u64::saturating_add);
+        let others = (self.siblings()).map(|other| self.gain_from(&other, recoverable(&other)));
+        let all = others.fold(self.gain_from(self, own), u64::saturating_add);
         let kept = self.outstanding().saturating_sub(own);
         let under_limit = self.limit().map_or(u64::MAX, |l| l.saturating_sub(kept));
-        under_limit.min(self.room_in_budget().saturating_add(all))
+        under_limit.min(self.room_in_budget(all))
     }
 
     fn run_hook(&self, bytes: u64) -> bool {

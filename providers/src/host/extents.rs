@@ -1,20 +1,18 @@
-//! Best-fit carving of address ranges that a provider already has.
+//! The allocations in address ranges that a provider already has.
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use super::{check_split, not_allocated};
+use crate::gaps::Gaps;
 use crate::{Address, Result};
 
-/// How many tight extents a search tries before one that fits at any alignment.
-const TIGHT_CANDIDATES: usize = 8;
-
-/// Free and live ranges. They are disjoint, no two free ones touch, and `by_size` mirrors `free`.
+/// Free and live ranges, all disjoint.
 #[derive(Debug)]
 pub struct Extents {
     granule: u64,
-    free: BTreeMap<u64, u64>,
-    by_size: BTreeSet<(u64, u64)>,
+    free: Gaps,
+    /// Lengths, by start.
     live: BTreeMap<u64, u64>,
 }
 
@@ -23,42 +21,22 @@ impl Extents {
     pub fn new(granule: u64) -> Self {
         Self {
             granule,
-            free: BTreeMap::new(),
-            by_size: BTreeSet::new(),
+            free: Gaps::default(),
             live: BTreeMap::new(),
         }
     }
 
-    /// Makes a range free, and joins it to free neighbours.
+    /// Makes a range free.
     pub fn add(&mut self, address: Address, size: u64) {
-        let (mut start, mut end) = (address.get(), address.get() + size);
-        if let Some((&before, &length)) = self.free.range(..start).next_back()
-            && before + length == start
-        {
-            self.remove_free(before);
-            start = before;
-        }
-        end += self.remove_free(end);
-        self.insert_free(start, end);
+        self.free.give(address.get()..address.get() + size);
     }
 
     /// Takes a range from the smallest free extent that holds it.
     pub fn allocate(&mut self, size: u64, align: u64) -> Option<Address> {
         let size = size.checked_next_multiple_of(self.granule)?;
-        let place = |&(length, start): &(u64, u64)| {
-            let aligned = start.checked_next_multiple_of(align.max(1))?;
-            (aligned.checked_add(size)? <= start + length).then_some((start, aligned))
-        };
-        let at_least = |length| self.by_size.range((length, 0)..);
-        let (start, aligned) = (at_least(size).take(TIGHT_CANDIDATES))
-            .chain(at_least(size.saturating_add(align)).take(1))
-            .chain(at_least(size))
-            .find_map(place)?;
-        let end = start + self.remove_free(start);
-        self.insert_free(start, aligned);
-        self.insert_free(aligned + size, end);
-        self.live.insert(aligned, size);
-        Address::new(aligned)
+        let start = self.free.take(size, align)?.start;
+        self.live.insert(start, size);
+        Address::new(start)
     }
 
     /// Frees a live range.
@@ -99,7 +77,7 @@ impl Extents {
 
     /// The length of the longest free extent.
     pub fn largest_free(&self) -> u64 {
-        self.by_size.last().map_or(0, |&(length, _)| length)
+        self.free.largest()
     }
 
     fn live_length(&self, address: Address, size: u64) -> Result<u64> {
@@ -107,20 +85,5 @@ impl Extents {
         length
             .filter(|&length| Some(length) == size.checked_next_multiple_of(self.granule))
             .ok_or_else(|| not_allocated(address, size))
-    }
-
-    fn insert_free(&mut self, start: u64, end: u64) {
-        if start < end {
-            self.free.insert(start, end - start);
-            self.by_size.insert((end - start, start));
-        }
-    }
-
-    /// Returns the length of the free extent at `start`, or zero if there was none.
-    fn remove_free(&mut self, start: u64) -> u64 {
-        let length = self.free.remove(&start);
-        length
-            .inspect(|&length| _ = self.by_size.remove(&(length, start)))
-            .unwrap_or(0)
     }
 }

@@ -1,12 +1,12 @@
 //! A context, adopted from a runtime or made here.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::Arc;
 
 use level_zero_sys::*;
 
 use super::call::{call, link, returned, warn_on_failure};
 use super::{LevelZeroDevice, LevelZeroDriver, Loader};
-use crate::unwind::lock;
+use crate::weak_list::WeakList;
 use crate::{Address, Error, ErrorKind, FreePolicy, Result};
 
 /// A Level Zero context with its devices. Clones share it, and providers keep it alive.
@@ -26,7 +26,7 @@ impl LevelZeroContext {
     /// Finds the GPU numbered `index`, counting through all drivers, and a context that has it.
     /// The GPUs of one driver get the same context, so that each can use the others' host memory.
     pub fn discover(index: usize) -> Result<(Self, ze_device_handle_t)> {
-        static MADE: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+        static MADE: WeakList<Shared> = WeakList::new();
 
         let loader = Loader::system()?;
         let drivers = loader.drivers()?;
@@ -43,29 +43,24 @@ impl LevelZeroContext {
             Error::new(ErrorKind::Unavailable, message)
         })?;
 
-        let mut made = lock(&MADE);
-        made.retain(|context| context.strong_count() > 0);
-        let mut live = made.iter().filter_map(Weak::upgrade);
-        if let Some(context) = live.find(|context| context.driver.handle == driver.handle) {
-            return Ok((Self(context), gpu.handle));
-        }
-        let mut handle = ze_context_handle_t::default();
-        // SAFETY: the loader gave the driver.
-        unsafe {
-            call!(
-                loader.api(),
-                zeContextCreate(driver.handle, &Default::default(), &mut handle)
-            )
-        }?;
-        let (driver, devices) = (driver.clone(), driver.devices.clone());
-        let context = Arc::new(Shared {
-            loader,
-            handle,
-            owned: true,
-            driver,
-            devices,
-        });
-        made.push(Arc::downgrade(&context));
+        let create = || {
+            let mut handle = ze_context_handle_t::default();
+            // SAFETY: the loader gave the driver.
+            unsafe {
+                call!(
+                    loader.api(),
+                    zeContextCreate(driver.handle, &Default::default(), &mut handle)
+                )
+            }?;
+            Ok::<_, Error>(Arc::new(Shared {
+                loader,
+                handle,
+                owned: true,
+                driver: driver.clone(),
+                devices: driver.devices.clone(),
+            }))
+        };
+        let context = MADE.find_or_add(|made| made.driver.handle == driver.handle, create)?;
         Ok((Self(context), gpu.handle))
     }
 
@@ -105,8 +100,12 @@ impl LevelZeroContext {
             [] => driver.devices.clone(),
             _ => devices
                 .iter()
-                // SAFETY: the caller vouches for the devices.
-                .map(|&device| unsafe { query(loader.api(), device) })
+                .map(|&device| match find(&driver.devices, device) {
+                    // Only the driver's list knows a sub-device's parent.
+                    Some(listed) => Ok(listed.clone()),
+                    // SAFETY: the caller vouches for the devices.
+                    None => unsafe { query(loader.api(), device) },
+                })
                 .collect::<Result<_>>()?,
         };
         Ok(Self(Arc::new(Shared {

@@ -27,6 +27,7 @@ pub struct LevelZeroDevice {
     pub(super) pages_on_demand: bool,
     /// Whether the host and the device may use one shared allocation at the same time.
     pub(super) shares_concurrently: bool,
+    pub(super) parent: Option<Device>,
     uuid: [u8; 16],
 }
 
@@ -50,9 +51,9 @@ impl LevelZeroDevice {
             access.sharedSingleDeviceAllocCapabilities & ZE_MEMORY_ACCESS_CAP_FLAG_CONCURRENT != 0;
         for sub_device in sub_devices {
             // SAFETY: the driver gave the handle.
-            device
-                .sub_devices
-                .push(unsafe { Self::query(api, sub_device) }?);
+            let mut sub_device = unsafe { Self::query(api, sub_device) }?;
+            sub_device.parent = device.for_budget();
+            device.sub_devices.push(sub_device);
         }
         Ok(device)
     }
@@ -82,6 +83,7 @@ impl LevelZeroDevice {
             is_gpu: properties.r#type == ZE_DEVICE_TYPE_GPU,
             pages_on_demand: properties.flags & ZE_DEVICE_PROPERTY_FLAG_ONDEMANDPAGING != 0,
             shares_concurrently: false,
+            parent: None,
             uuid: properties.uuid,
         })
     }

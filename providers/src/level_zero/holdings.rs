@@ -1,8 +1,8 @@
 //! The ranges that a provider holds, and the devices on which they are kept resident.
 
-use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 
+use hashbrown::HashMap;
 use level_zero_sys::ze_device_handle_t;
 
 use super::LevelZeroContext;
@@ -14,7 +14,14 @@ use crate::{Address, Error, ErrorKind, Result};
 #[derive(Debug, Default)]
 pub(super) struct Holdings {
     resident_on: RwLock<Vec<ze_device_handle_t>>,
-    ranges: Mutex<BTreeMap<Address, u64>>,
+    ranges: Mutex<Ranges>,
+}
+
+#[derive(Debug, Default)]
+struct Ranges {
+    sizes: HashMap<Address, u64>,
+    /// Whether residency was ever asked for. Until then a range comes and goes under this lock alone.
+    placed: bool,
 }
 
 type Placement = (ze_device_handle_t, Address, u64);
@@ -28,32 +35,46 @@ impl Holdings {
 
     /// Adds a range that the driver has just given.
     pub fn insert(&self, context: &LevelZeroContext, address: Address, size: u64) -> Result<()> {
+        if let Some(mut ranges) = self.unplaced() {
+            ranges.sizes.insert(address, size);
+            return Ok(());
+        }
         let devices = self.resident_on();
         let placements = devices.iter().map(|&device| (device, address, size));
         place_all(context, placements, true)?;
-        lock(&self.ranges).insert(address, size);
+        lock(&self.ranges).sizes.insert(address, size);
         Ok(())
     }
 
     /// Gives a range back through `release`, and keeps it if that fails.
-    pub fn remove(&self, address: Address, release: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn remove<T>(&self, address: Address, release: impl FnOnce() -> Result<T>) -> Result<T> {
         // Forgotten first, because the address can come back at once. The lock is not kept, because
         // `release` may wait for the device.
-        let size = {
-            let _no_change_of_devices = self.resident_on();
-            lock(&self.ranges)
-                .remove(&address)
-                .ok_or_else(|| not_held(address))?
+        let size = match self.unplaced() {
+            Some(mut ranges) => ranges.sizes.remove(&address),
+            None => {
+                let _no_change_of_devices = self.resident_on();
+                lock(&self.ranges).sizes.remove(&address)
+            }
         };
+        let size = size.ok_or_else(|| not_held(address))?;
         release().inspect_err(|_| {
-            lock(&self.ranges).insert(address, size);
+            lock(&self.ranges).sizes.insert(address, size);
         })
+    }
+
+    fn unplaced(&self) -> Option<MutexGuard<'_, Ranges>> {
+        Some(lock(&self.ranges)).filter(|ranges| !ranges.placed)
+    }
+
+    /// Whether a range starts at `address`.
+    pub fn has(&self, address: Address) -> bool {
+        lock(&self.ranges).sizes.contains_key(&address)
     }
 
     /// Fails unless a range starts at `address`.
     pub fn require(&self, address: Address) -> Result<()> {
-        let held = lock(&self.ranges).contains_key(&address);
-        held.then_some(()).ok_or_else(|| not_held(address))
+        (self.has(address).then_some(())).ok_or_else(|| not_held(address))
     }
 
     /// Starts or stops keeping every range resident on `device`. A failure changes nothing.
@@ -75,8 +96,12 @@ impl Holdings {
             );
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
-        let ranges = lock(&self.ranges).clone();
-        let placements = ranges
+        let sizes = {
+            let mut ranges = lock(&self.ranges);
+            ranges.placed = true;
+            ranges.sizes.clone()
+        };
+        let placements = sizes
             .iter()
             .map(|(&address, &size)| (device, address, size));
         place_all(context, placements, resident)?;

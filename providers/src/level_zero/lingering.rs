@@ -9,6 +9,7 @@ use level_zero_sys::ze_device_handle_t;
 
 use super::LevelZeroContext;
 use super::call::{call, warn_on_failure};
+use crate::rare::Rare;
 use crate::unwind::lock;
 use crate::{Address, FreePolicy, Result, os};
 
@@ -39,7 +40,7 @@ impl Lingering {
         }
     }
 
-    /// Frees an allocation, and remembers it if the driver does.
+    /// Frees an allocation, and remembers it if the driver does. Says whether it does.
     ///
     /// # Safety
     ///
@@ -50,7 +51,7 @@ impl Lingering {
         address: Address,
         size: u64,
         policy: FreePolicy,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let list = match policy {
             FreePolicy::Deferred => Some(&self.deferred),
             _ => self.cached.filter(|_| size >= SMALLEST_FOLLOWED),
@@ -58,29 +59,30 @@ impl Lingering {
         let before = list.and_then(|list| Some((list, id_at(context, address)?)));
         // SAFETY: the caller's promise.
         unsafe { context.free(address, policy) }?;
-        if let Some((list, id)) = before.filter(|&(_, id)| id_at(context, address) == Some(id)) {
+        let kept = before.filter(|&(_, id)| still_has(context, address, id));
+        if let Some((list, id)) = kept {
             let freed_at = os::coarse_now();
-            lock(&list.0).insert(address, Allocation { id, size, freed_at });
+            list.insert(address, Allocation { id, size, freed_at });
         }
-        Ok(())
+        Ok(kept.is_some())
     }
 
     /// Notes that the driver has handed `address` out again.
     pub fn reused(&self, address: Address) {
         for list in self.cached.into_iter().chain([&self.deferred]) {
-            lock(&list.0).remove(&address);
+            list.take(address);
         }
     }
 
     /// The bytes that the device may still use.
     pub fn deferred_bytes(&self, context: &LevelZeroContext, wait: bool) -> u64 {
-        let known = lock(&self.deferred.0).clone();
-        if known.is_empty() {
+        if self.deferred.is_empty() {
             return 0;
         }
+        let known = self.deferred.with(|all| all.clone());
         if wait && context.synchronize().is_ok() {
             self.deferred.forget(&known);
-            self.cached.inspect(|cached| lock(&cached.0).extend(known));
+            self.cached.inspect(|it| it.with(|all| all.extend(known)));
         }
         prompt_driver(context);
         self.deferred.bytes(context)
@@ -88,15 +90,16 @@ impl Lingering {
 
     /// The bytes that the driver keeps for reuse.
     pub fn cached_bytes(&self, context: &LevelZeroContext) -> u64 {
-        let Some(cached) = self.cached else { return 0 };
+        let Some(cached) = self.cached.filter(|cached| !cached.is_empty()) else {
+            return 0;
+        };
         let now = os::coarse_now();
-        lock(&cached.0).retain(|_, allocation| now < allocation.freed_at + LONGEST_CACHED);
+        cached.with(|all| all.retain(|_, it| now < it.freed_at + LONGEST_CACHED));
         cached.bytes(context)
     }
 }
 
-#[derive(Debug, Default)]
-struct Allocations(Mutex<BTreeMap<Address, Allocation>>);
+type Allocations = Rare<Allocation>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Allocation {
@@ -109,17 +112,14 @@ struct Allocation {
 impl Allocations {
     /// The size of those that the driver still has.
     fn bytes(&self, context: &LevelZeroContext) -> u64 {
-        let mut gone = lock(&self.0).clone();
-        gone.retain(|&address, allocation| id_at(context, address) != Some(allocation.id));
+        let mut gone = self.with(|all| all.clone());
+        gone.retain(|&address, allocation| !still_has(context, address, allocation.id));
         self.forget(&gone);
-        lock(&self.0)
-            .values()
-            .map(|allocation| allocation.size)
-            .sum()
+        self.with(|all| all.values().map(|allocation| allocation.size).sum())
     }
 
     fn forget(&self, these: &BTreeMap<Address, Allocation>) {
-        lock(&self.0).retain(|address, allocation| these.get(address) != Some(allocation));
+        self.with(|all| all.retain(|address, allocation| these.get(address) != Some(allocation)));
     }
 }
 
@@ -131,10 +131,13 @@ fn cached_on(device: ze_device_handle_t) -> &'static Allocations {
         .or_insert_with(|| Box::leak(Box::default()))
 }
 
-/// Small allocations share the id of the driver's own pool, but only live ones have a range.
 fn id_at(context: &LevelZeroContext, address: Address) -> Option<u64> {
-    let properties = context.properties_at(address).ok()??;
-    context.length_from(address).ok().map(|_| properties.id)
+    Some(context.properties_at(address).ok()??.id)
+}
+
+/// Small allocations share the id of the driver's own pool, but only live ones have a range.
+fn still_has(context: &LevelZeroContext, address: Address, id: u64) -> bool {
+    id_at(context, address) == Some(id) && context.length_from(address).is_ok()
 }
 
 /// Intel's driver looks at its deferred frees only when it frees memory that it does not pool,

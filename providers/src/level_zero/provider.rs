@@ -285,9 +285,9 @@ fn describe(
         // Only a device that pages on demand can oversubscribe.
         MemoryKind::Shared => device.integrated || !device.pages_on_demand,
     };
-    info.device = device
-        .filter(takes_its_memory)
-        .and_then(LevelZeroDevice::for_budget);
+    if let Some(device) = device.filter(takes_its_memory) {
+        (info.device, info.parent_device) = (device.for_budget(), device.parent.clone());
+    }
     info
 }
 
@@ -300,13 +300,13 @@ unsafe impl Provider for LevelZeroProvider {
     fn allocate(&self, size: u64, align: u64) -> Result<Address> {
         self.check(size, align)?;
         let address = self.driver_allocate(size, align)?;
-        self.lingering.reused(address);
         self.holdings
             .insert(&self.context, address, size)
             .inspect_err(|_| {
                 // SAFETY: just allocated, and never handed out.
                 warn_on_failure(unsafe { self.context.free(address, FreePolicy::Immediate) });
             })?;
+        self.lingering.reused(address);
         Ok(address)
     }
 
@@ -314,7 +314,12 @@ unsafe impl Provider for LevelZeroProvider {
         // SAFETY: `remove` runs this only for the start of a live allocation. The driver would take
         // any address within one, and free the whole.
         let free = || unsafe { self.lingering.free(&self.context, address, size, policy) };
-        self.holdings.remove(address, free)
+        let lingers = self.holdings.remove(address, free)?;
+        // Another thread may have got it from the driver's cache before it was on our list.
+        if lingers && self.holdings.has(address) {
+            self.lingering.reused(address);
+        }
+        Ok(())
     }
 
     fn supports(&self, policy: FreePolicy) -> bool {

@@ -2,13 +2,14 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use cl3::ext as cl;
 
 use super::object::{CONTEXT, Object, QUEUE, failed};
 use super::{OpenClDevice, OpenClQueue};
 use crate::unwind::lock;
+use crate::weak_list::WeakList;
 use crate::{Error, ErrorKind, EventHandle, Result, Stream};
 
 type WaitCallback = Arc<dyn Fn() -> Result<()> + Send + Sync>;
@@ -50,16 +51,9 @@ impl OpenClContext {
     /// The context on `device` that all callers share, made when nobody holds it. One kernel can
     /// then use the memory of all their providers.
     pub fn shared(device: &OpenClDevice) -> Result<Self> {
-        static SHARED: Mutex<Vec<Weak<Inner>>> = Mutex::new(Vec::new());
-        let mut shared = lock(&SHARED);
-        shared.retain(|context| context.strong_count() > 0);
-        let mut live = shared.iter().filter_map(Weak::upgrade);
-        if let Some(found) = live.find(|context| context.device.as_raw() == device.as_raw()) {
-            return Ok(Self(found));
-        }
-        let context = Self::new(device)?;
-        shared.push(Arc::downgrade(&context.0));
-        Ok(context)
+        static SHARED: WeakList<Inner> = WeakList::new();
+        let is_on_it = |context: &Inner| context.device.as_raw() == device.as_raw();
+        (SHARED.find_or_add(is_on_it, || Ok(Self::new(device)?.0))).map(Self)
     }
 
     /// Retains a runtime's own `cl_context` and `cl_device_id`. For SVM, go on to

@@ -74,20 +74,21 @@ impl OpenClProvider {
         }
         // SAFETY: the context is retained, and the device offers this kind.
         let pointer = unsafe { cl3::memory::svm_alloc(self.context.as_raw(), flags, size, align) };
-        // The driver gives no reason. The arguments are valid, so only the size can be at fault.
-        pointer.ok().and_then(|pointer| Address::from_ptr(pointer)).ok_or_else(|| {
-            let (driver, largest) = (&self.info.driver, self.info.max_allocation);
-            let error = if size as u64 > largest && !self.context.device().has_unrestricted_size {
-                let message = format_args!(
-                    "{driver} refused {size} bytes of SVM: it does not relax its limit of {largest}"
-                );
-                Error::new(ErrorKind::TooLarge, message)
-            } else {
-                let message = format_args!("{driver} has no room for {size} bytes of SVM");
-                Error::new(ErrorKind::OutOfDeviceMemory, message)
-            };
-            error.with_native("clSVMAlloc", 0)
-        })
+        let address = pointer.ok().and_then(|pointer| Address::from_ptr(pointer));
+        address.ok_or_else(|| self.svm_refusal(size as u64).with_native("clSVMAlloc", 0))
+    }
+
+    /// The driver gives no reason. The arguments are valid, so only the size can be at fault.
+    fn svm_refusal(&self, size: u64) -> Error {
+        let (driver, largest) = (&self.info.driver, self.info.max_allocation);
+        if size > largest && !self.context.device().has_unrestricted_size {
+            let message = format_args!(
+                "{driver} refused {size} bytes of SVM: it does not relax its limit of {largest}"
+            );
+            return Error::new(ErrorKind::TooLarge, message);
+        }
+        let message = format_args!("{driver} has no room for {size} bytes of SVM");
+        Error::new(ErrorKind::OutOfDeviceMemory, message)
     }
 
     /// # Safety

@@ -1,9 +1,10 @@
 //! Made-up addresses, which no two simulated devices of a process share.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::{LazyLock, Mutex};
 
 use super::Span;
+use crate::gaps::Gaps;
 use crate::unwind::lock;
 
 /// They begin `0xffff` like Level Zero's, but lie below those that the real driver hands out.
@@ -16,51 +17,6 @@ static UNCLAIMED: LazyLock<Mutex<Gaps>> = LazyLock::new(|| {
     gaps.give(ALL);
     Mutex::new(gaps)
 });
-
-/// Free ranges, none adjacent to another.
-#[derive(Default)]
-struct Gaps {
-    end_by_start: BTreeMap<u64, u64>,
-    by_length: BTreeSet<(u64, u64)>,
-}
-
-impl Gaps {
-    fn take(&mut self, size: u64, align: u64) -> Option<Span> {
-        let fit = |least: u64| {
-            let &(length, start) = self.by_length.range((least, 0)..).next()?;
-            let aligned = start.checked_next_multiple_of(align)?;
-            (aligned - start <= length - size).then_some((start, aligned))
-        };
-        let (start, aligned) = fit(size).or_else(|| fit(size.checked_add(align)?))?;
-        let end = self.remove(start)?;
-        self.insert(start..aligned);
-        self.insert(aligned + size..end);
-        Some(aligned..aligned + size)
-    }
-
-    fn give(&mut self, mut span: Span) {
-        let before = self.end_by_start.range(..span.start).next_back();
-        if let Some((&start, _)) = before.filter(|&(_, &end)| end == span.start) {
-            self.remove(start);
-            span.start = start;
-        }
-        span.end = self.remove(span.end).unwrap_or(span.end);
-        self.insert(span);
-    }
-
-    fn insert(&mut self, span: Span) {
-        if !span.is_empty() {
-            self.end_by_start.insert(span.start, span.end);
-            self.by_length.insert((span.end - span.start, span.start));
-        }
-    }
-
-    fn remove(&mut self, start: u64) -> Option<u64> {
-        let end = self.end_by_start.remove(&start)?;
-        self.by_length.remove(&(end - start, start));
-        Some(end)
-    }
-}
 
 /// One device's addresses. It claims them as it needs them, and keeps them until it is dropped.
 #[derive(Default)]

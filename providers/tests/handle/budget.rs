@@ -1,5 +1,11 @@
-use usmpool_providers::sim::{SimConfig, SimDevice};
-use usmpool_providers::{ErrorKind, FreePolicy, MemoryKind, Shortage};
+use std::sync::{Arc, Barrier};
+use std::time::Duration;
+
+use usmpool_providers::sim::{SimConfig, SimDevice, SimProvider};
+use usmpool_providers::{
+    Address, ErrorKind, FreePolicy, MemoryKind, Provider, ProviderHandle, ProviderInfo, Result,
+    Shortage,
+};
 
 use crate::{GIB, MIB, open};
 
@@ -118,4 +124,83 @@ fn what_was_freed_can_be_taken_again_although_the_driver_used_some_headroom() {
         );
     }
     provider.allocate(size, 0).unwrap_err();
+}
+
+#[test]
+fn fits_agrees_with_a_request_that_has_to_wait_for_a_deferred_free() {
+    for (reports_free_memory, foreign) in [(false, 0), (true, 8 * MIB), (true, 32 * MIB)] {
+        let (device, provider) = open(|config| config.reports_free_memory = reports_free_memory);
+        provider.set_headroom(32 * MIB);
+        provider.set_free_policy(FreePolicy::Deferred).unwrap();
+        // Without a free figure, the rounding is charged too.
+        let size = provider.room() - u64::from(!reports_free_memory);
+        let address = provider.allocate(size, 0).unwrap();
+        device.busy(&[(address, MIB)]).unwrap();
+        unsafe { provider.free(address, size) }.unwrap();
+        device.set_foreign_bytes(foreign);
+
+        let room = provider.room_after_reclaim();
+        assert!(provider.fits(room) && !provider.fits(room + 1));
+        provider.allocate(room + 1, 0).unwrap_err();
+        provider.allocate(room, 0).unwrap();
+    }
+}
+
+/// Meets the test twice within each allocation of 2 MiB.
+struct Pausing(SimProvider, Arc<Barrier>);
+
+unsafe impl Provider for Pausing {
+    fn info(&self) -> &ProviderInfo {
+        self.0.info()
+    }
+
+    fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        if size == 2 * MIB {
+            self.1.wait();
+            self.1.wait();
+        }
+        self.0.allocate(size, align)
+    }
+
+    unsafe fn free(&self, address: Address, size: u64, policy: FreePolicy) -> Result<()> {
+        unsafe { self.0.free(address, size, policy) }
+    }
+
+    fn supports(&self, _: FreePolicy) -> bool {
+        true
+    }
+
+    fn deferred_bytes(&self, wait: bool) -> u64 {
+        self.0.deferred_bytes(wait)
+    }
+}
+
+#[test]
+fn a_free_that_is_deferred_during_a_request_makes_no_room_under_the_limit() {
+    let (device, meeting) = (SimDevice::default(), Arc::new(Barrier::new(2)));
+    let backend = Pausing(device.provider(MemoryKind::Device), meeting.clone());
+    let builder = ProviderHandle::builder(backend).config("limit=3M; free_policy=deferred");
+    let provider = builder.build().unwrap();
+    let address = provider.allocate(MIB, 0).unwrap();
+    device.busy(&[(address, MIB)]).unwrap();
+    std::thread::scope(|scope| {
+        scope.spawn(|| provider.try_allocate(2 * MIB, 0).unwrap());
+        meeting.wait();
+        // This one waits to see whether the first fails.
+        let second = scope.spawn(|| provider.try_allocate(MIB, 0));
+        std::thread::sleep(Duration::from_millis(50));
+        unsafe { provider.free(address, MIB) }.unwrap();
+        meeting.wait();
+        let refusal = second.join().unwrap().unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::OverLimit);
+    });
+}
+
+#[test]
+fn a_failed_build_leaves_the_devices_headroom_alone() {
+    let (device, provider) = open(|config| config.deferred_free = false);
+    let builder = ProviderHandle::builder(device.provider(MemoryKind::Shared));
+    let builder = builder.headroom(GIB).free_policy(FreePolicy::Deferred);
+    assert_eq!(builder.build().unwrap_err().kind(), ErrorKind::Unsupported);
+    assert_eq!(provider.room(), GIB);
 }

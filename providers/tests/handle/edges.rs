@@ -49,15 +49,36 @@ unsafe impl Provider for Plain {
     }
 }
 
+fn new_device(capacity: u64) -> Device {
+    Device {
+        key: DeviceKey((u128::MAX - u128::from(usmpool_ctl::next_id())).to_le_bytes()),
+        name: "plain".into(),
+        capacity,
+    }
+}
+
 /// A provider on a device of its own, whose largest allocation is 64 MiB.
 fn plain(free: Option<u64>) -> (ProviderHandle, Arc<AtomicU64>) {
     let mut info = ProviderInfo::new("host", MemoryKind::Device);
     (info.max_allocation, info.total_memory) = (64 * MIB, GIB);
-    info.device = Some(Device {
-        key: DeviceKey((u128::MAX - u128::from(usmpool_ctl::next_id())).to_le_bytes()),
-        name: "plain".into(),
-        capacity: GIB,
-    });
+    info.device = Some(new_device(GIB));
+    plain_with(info, free)
+}
+
+/// A card of 2 GiB and its two sub-devices, with no headroom and no free figure.
+pub fn card_and_tiles() -> [ProviderHandle; 3] {
+    let card = new_device(2 * GIB);
+    let tile = || (new_device(GIB), Some(card.clone()));
+    [(card.clone(), None), tile(), tile()].map(|(device, parent)| {
+        let mut info = ProviderInfo::new("host", MemoryKind::Device);
+        (info.device, info.parent_device) = (Some(device), parent);
+        let (provider, _) = plain_with(info, None);
+        provider.set_headroom(0);
+        provider
+    })
+}
+
+fn plain_with(info: ProviderInfo, free: Option<u64>) -> (ProviderHandle, Arc<AtomicU64>) {
     let (looks, next) = (Arc::<AtomicU64>::default(), (GIB + PAGE).into());
     let provider = ProviderHandle::new(Plain {
         info,
@@ -252,4 +273,18 @@ fn an_alignment_that_was_ignored_once_is_not_asked_for_again() {
     };
     assert_eq!(calls(2 * MIB), 11);
     assert_eq!((calls(PAGE), provider.stats().allocated), (10, 20));
+}
+
+#[test]
+fn a_card_and_its_sub_devices_count_each_others_memory() {
+    let all = card_and_tiles();
+    let rooms = || all.each_ref().map(|it| it.room() / MIB);
+    all[1].allocate(600 * MIB, 0).unwrap();
+    assert_eq!(rooms(), [1448, 424, 1024]);
+    all[0].allocate(800 * MIB, 0).unwrap();
+    assert_eq!(rooms(), [648, 24, 624]);
+    for (provider, room) in all.iter().zip(rooms()) {
+        let refusal = provider.allocate(room * MIB + 1, 0);
+        assert_eq!(kind(refusal), ErrorKind::OutOfDeviceMemory);
+    }
 }

@@ -200,3 +200,16 @@ fn a_refusal_tells_live_bytes_from_those_that_a_pool_would_not_give_up() {
     let shortage = *provider.allocate(GIB, 0).unwrap_err().shortage().unwrap();
     assert_eq!((shortage.live, shortage.cached), (2 * PIECE, PIECE));
 }
+
+#[test]
+fn a_card_and_a_sub_device_release_memory_for_each_other_but_two_sub_devices_do_not() {
+    let [card, tile, other_tile] = crate::edges::card_and_tiles();
+    let caches = [(&card, 10), (&other_tile, 5)].map(|(of, pieces)| cache(of, pieces, || ()));
+    let cached = || caches.each_ref().map(|it| it.reclaimable() / PIECE);
+    assert!(tile.fits(GIB) && !tile.fits(GIB + 1));
+    let address = tile.allocate(GIB, 0).unwrap();
+    assert_eq!(cached(), [0, 5]);
+    unsafe { tile.free(address, GIB) }.unwrap();
+    card.allocate(2 * GIB, 0).unwrap();
+    assert_eq!(cached(), [0, 0]);
+}

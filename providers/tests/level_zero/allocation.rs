@@ -265,3 +265,23 @@ fn an_adopted_context_outlives_its_providers() {
     let provider = gpu.handle(LevelZeroMemory::Device);
     unsafe { provider.free(provider.allocate(MIB, 0).unwrap(), MIB) }.unwrap();
 }
+
+#[test]
+#[ignore = "needs a driver"]
+fn the_budget_of_a_card_counts_a_sub_device_that_was_adopted_alone() {
+    let gpu = Gpu::open();
+    let tiles = &gpu.context.device(gpu.device).unwrap().sub_devices;
+    assert_eq!(tiles.is_empty(), gpu.driver.name() != "neo-tiles");
+    let Some(tile) = tiles.first().map(|tile| tile.handle) else {
+        return;
+    };
+    let loader = Loader::system().unwrap();
+    let context = unsafe { LevelZeroContext::adopt(loader, gpu.context.handle(), &[tile]) };
+    let on_tile = LevelZeroProvider::new(&context.unwrap(), LevelZeroMemory::Device, Some(tile));
+    let on_tile = ProviderHandle::new(on_tile.unwrap()).unwrap();
+    let on_card = gpu.handle(LevelZeroMemory::Device);
+    let before = on_card.room();
+    let address = on_tile.allocate(256 * MIB, 0).unwrap();
+    assert!(on_card.room() <= before - 128 * MIB);
+    unsafe { on_tile.free(address, 256 * MIB) }.unwrap();
+}

@@ -1,5 +1,8 @@
 //! Bad frees, and the policies that a driver has.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use usmpool_providers::level_zero::sys::*;
 use usmpool_providers::{FreePolicy, Provider};
 
@@ -110,4 +113,33 @@ fn memory_in_the_drivers_own_cache_counts_as_free() {
         assert_eq!(provider.deferred_bytes(true), 0);
         assert_taken(0, before);
     }
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn memory_that_leaves_the_drivers_cache_during_its_free_is_not_counted_as_free() {
+    thread_local! {
+        static AFTER_FREE: Cell<Option<Box<dyn FnOnce()>>> = const { Cell::new(None) };
+    }
+    extern "C" fn free(context: ze_context_handle_t, at: *mut std::ffi::c_void) -> u32 {
+        let result = unsafe { Loader::system().unwrap().api().zeMemFree(context, at) };
+        if let Some(race) = AFTER_FREE.take() {
+            race();
+        }
+        result
+    }
+    let gpu = Gpu::open();
+    if gpu.driver.name() != "neo-caching" {
+        return;
+    }
+    let context = gpu.adopted_with(|api| api.zeMemFree = Some(free));
+    let provider = LevelZeroProvider::new(&context, LevelZeroMemory::Device, Some(gpu.device));
+    let provider = Rc::new(provider.unwrap());
+    let address = provider.allocate(32 * MIB, 512).unwrap();
+    let (before, racer) = (provider.free_memory(), provider.clone());
+    let race = move || assert_eq!(racer.allocate(32 * MIB, 512).unwrap(), address);
+    AFTER_FREE.set(Some(Box::new(race)));
+    unsafe { provider.free(address, 32 * MIB, FreePolicy::Immediate) }.unwrap();
+    assert_eq!(provider.free_memory(), before);
+    unsafe { provider.free(address, 32 * MIB, FreePolicy::Immediate) }.unwrap();
 }
