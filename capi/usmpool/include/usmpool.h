@@ -454,6 +454,25 @@ enum usmpool_status usmpool_free_on(const struct usmpool_pool *pool,
                                     void *block,
                                     const struct usmpool_stream *stream);
 
+// As `usmpool_allocate_on`, but it never calls the driver or waits for the device, so the caller may
+// hold a lock such as Python's. If no block is at hand, it succeeds and gives null.
+enum usmpool_status usmpool_try_allocate_on(const struct usmpool_pool *pool,
+                                            size_t size,
+                                            size_t alignment,
+                                            const struct usmpool_stream *stream,
+                                            void **block);
+
+// As `usmpool_free_on`, but it never calls the driver or waits for the device. If the free would, it
+// succeeds, leaves the block live and sets `freed` to false.
+//
+// # Safety
+//
+// As for `usmpool_free_on`.
+enum usmpool_status usmpool_try_free_on(const struct usmpool_pool *pool,
+                                        void *block,
+                                        const struct usmpool_stream *stream,
+                                        bool *freed);
+
 // Notes that `stream` uses a live block too, so that its free is ordered after that stream's work.
 enum usmpool_status usmpool_record_use(const struct usmpool_pool *pool,
                                        void *block,

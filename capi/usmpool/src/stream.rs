@@ -10,7 +10,7 @@ use usmpool::level_zero::sys::ze_command_list_handle_t;
 use usmpool::level_zero::{LevelZeroProvider, LevelZeroStream};
 use usmpool::opencl::OpenClProvider;
 use usmpool::sim::SimProvider;
-use usmpool::{Error, ProviderHandle, Result, StreamHandle};
+use usmpool::{Address, Error, ProviderHandle, Result, StreamHandle};
 
 use crate::arguments::{address, invalid, required};
 use crate::pool::{Pool, handle};
@@ -146,6 +146,42 @@ pub unsafe extern "C" fn usmpool_free_on(
 ) -> Status {
     // SAFETY: the caller's promise.
     run(|| unsafe { handle(pool)?.free_on(address(block)?, shared(stream)?) })
+}
+
+/// As `usmpool_allocate_on`, but it never calls the driver or waits for the device, so the caller may
+/// hold a lock such as Python's. If no block is at hand, it succeeds and gives null.
+#[unsafe(no_mangle)]
+pub extern "C" fn usmpool_try_allocate_on(
+    pool: Option<&Pool>,
+    size: usize,
+    alignment: usize,
+    stream: Option<&Stream>,
+    block: Option<&mut MaybeUninit<*mut c_void>>,
+) -> Status {
+    produce(block, || {
+        let found =
+            handle(pool)?.try_allocate_on(size as u64, alignment as u64, shared(stream)?)?;
+        Ok(found.map(Address::as_ptr).unwrap_or_default())
+    })
+}
+
+/// As `usmpool_free_on`, but it never calls the driver or waits for the device. If the free would, it
+/// succeeds, leaves the block live and sets `freed` to false.
+///
+/// # Safety
+///
+/// As for `usmpool_free_on`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn usmpool_try_free_on(
+    pool: Option<&Pool>,
+    block: *mut c_void,
+    stream: Option<&Stream>,
+    freed: Option<&mut MaybeUninit<bool>>,
+) -> Status {
+    // SAFETY: the caller's promise.
+    produce(freed, || unsafe {
+        handle(pool)?.try_free_on(address(block)?, shared(stream)?)
+    })
 }
 
 /// Notes that `stream` uses a live block too, so that its free is ordered after that stream's work.

@@ -153,6 +153,24 @@ static void stream_order(void) {
     EXPECT(b.finished && a.events + b.events + c.events == 0);
 }
 
+static void calls_that_stay_out_of_the_driver(void) {
+    usmpool_pool *pool = open_pool("provider=sim");
+    Queue queue = {0};
+    usmpool_stream *stream = stream_of(&queue);
+    void *block, *again;
+    bool freed;
+    OK(usmpool_try_allocate_on(pool, MIB, 0, stream, &block));
+    EXPECT(!block && number(pool, "stats.held") == 0);
+    OK(usmpool_allocate_on(pool, MIB, 0, stream, &block));
+    OK(usmpool_try_free_on(pool, block, stream, &freed));
+    OK(usmpool_try_allocate_on(pool, MIB, 0, stream, &again));
+    EXPECT(freed && again == block && queue.events == 0);
+    OK(usmpool_free_on(pool, block, stream));
+    EXPECT(usmpool_try_free_on(pool, block, stream, &freed) == USMPOOL_INVALID_POINTER && !freed);
+    OK(usmpool_stream_release(stream));
+    OK(usmpool_pool_close(pool));
+}
+
 static void captures(void) {
     usmpool_pool *pool = open_pool("provider=sim-virtual");
     usmpool_stream *stream;
@@ -189,9 +207,11 @@ static void null_is_an_error(void) {
         usmpool_allocate(NULL, 1, 0, &block),
         usmpool_allocate(pool, 1, 0, NULL),
         usmpool_allocate_on(pool, 1, 0, NULL, &block),
+        usmpool_try_allocate_on(pool, 1, 0, NULL, &block),
         usmpool_allocate_with_events(pool, 1, 0, NULL, NULL, &block),
         usmpool_free(NULL, &block),
         usmpool_free_on(pool, &block, NULL),
+        usmpool_try_free_on(pool, &block, NULL, NULL),
         usmpool_free_after(pool, &block, NULL),
         usmpool_record_use(pool, &block, NULL),
         usmpool_stream_adopt(NULL, NULL, 0, &stream),
@@ -238,6 +258,7 @@ int main(void) {
     configs_and_ctl();
     errors_and_warnings();
     stream_order();
+    calls_that_stay_out_of_the_driver();
     captures();
     null_is_an_error();
     late_pool = open_pool("provider=sim");

@@ -70,12 +70,7 @@ impl Front {
         let Some(class) = self.quick.class_for(size, align) else {
             return self.allocate_large_on(size, align, stream);
         };
-        let mut book = self.book.lock();
-        let stashed = self
-            .ready_label(&book, stream)
-            .and_then(|label| book.timeline(label).stash.take_of_class(class));
-        drop(book);
-        match stashed {
+        match self.take_stashed(class, stream) {
             Some(address) => self.unpark(address),
             None => self.allocate_on_slowly(size, align, stream),
         }
@@ -83,18 +78,35 @@ impl Front {
 
     #[inline(never)]
     fn allocate_large_on(&self, size: u64, align: u64, stream: &StreamHandle) -> Result<Address> {
-        if let Some((heap, request)) = self.heap_request(size, align) {
-            let book = self.book.lock();
-            if let Some(label) = self.ready_label(&book, stream)
-                && book.limbo.is_empty()
-                && let Some(block) = heap.reuse(&request.ordered(label))
-            {
-                drop(book);
-                self.backing.note_allocated(block.size);
-                return Ok(block.address);
-            }
+        match self.reuse_large(size, align, stream) {
+            Some(address) => Ok(address),
+            None => self.allocate_on_slowly(size, align, stream),
         }
-        self.allocate_on_slowly(size, align, stream)
+    }
+
+    /// A parked block that the stream has freed.
+    #[inline(always)]
+    pub(super) fn take_stashed(&self, class: usize, stream: &StreamHandle) -> Option<Address> {
+        let mut book = self.book.lock();
+        let label = self.ready_label(&book, stream)?;
+        book.timeline(label).stash.take_of_class(class)
+    }
+
+    /// A live block from what the heap has ready for the stream.
+    #[inline(always)]
+    pub(super) fn reuse_large(
+        &self,
+        size: u64,
+        align: u64,
+        stream: &StreamHandle,
+    ) -> Option<Address> {
+        let (heap, request) = self.heap_request(size, align)?;
+        let book = self.book.lock();
+        let label = (self.ready_label(&book, stream)).filter(|_| book.limbo.is_empty())?;
+        let block = heap.reuse(&request.ordered(label))?;
+        drop(book);
+        self.backing.note_allocated(block.size);
+        Some(block.address)
     }
 
     /// The label of a known stream that may reuse what it has freed, with no more ado.

@@ -32,6 +32,12 @@ impl Timeline {
         }
         due
     }
+
+    /// The same answer, for a caller that will not record the event.
+    #[cold]
+    fn is_late(&self) -> bool {
+        self.next_event.is_none_or(|next| Instant::now() >= next)
+    }
 }
 
 impl Front {
@@ -42,46 +48,86 @@ impl Front {
         if self.backing.detours.any(CAPTURING | WATCHED) && self.is_watched(address) {
             return self.hold(address, Some(stream), Vec::new());
         }
+        self.mark_free::<true>(address, stream)
+    }
+
+    /// Whether a free on a known stream leaves nothing to ask of the driver.
+    #[inline]
+    pub(super) fn is_quiet_free(&self, address: Address, stream: &StreamHandle) -> bool {
+        let mut book = self.book.lock();
+        book.label_of(stream).is_some_and(|label| {
+            let timeline = book.timeline(label);
+            let looks = (timeline.heap_frees.wrapping_add(1)).is_multiple_of(FREES_PER_LOOK);
+            timeline.immediate
+                && timeline.records_anywhere
+                && !timeline.stash.is_overfull()
+                && !(looks
+                    && SLABS.likely(address).is_none()
+                    && self.heap.as_ref().is_some_and(|heap| heap.moves_chunks())
+                    && timeline.is_late())
+        })
+    }
+
+    /// Frees a block that only `stream` uses. Unless `FOLLOWS`, it records and asks no event.
+    #[inline(always)]
+    pub(super) fn mark_free<const FOLLOWS: bool>(
+        &self,
+        address: Address,
+        stream: &StreamHandle,
+    ) -> Result<()> {
         match SLABS
             .likely(address)
             .and_then(|slab| self.backing.lanes.end_quickly(slab, address, PARKED))
         {
-            Some(size) => self.stash(address, self.quick.class_for(size, 0), size, stream),
-            None => self.free_large_on(address, stream),
+            Some(size) => {
+                self.stash::<FOLLOWS>(address, self.quick.class_for(size, 0), size, stream)
+            }
+            None => self.free_large_on::<FOLLOWS>(address, stream),
         }
     }
 
     #[inline(never)]
-    fn free_large_on(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+    fn free_large_on<const FOLLOWS: bool>(
+        &self,
+        address: Address,
+        stream: &StreamHandle,
+    ) -> Result<()> {
         if let Some(heap) = &self.heap {
-            let (mut book, label) = self.open_book(stream)?;
+            let (mut book, label) = self.open_book_and::<FOLLOWS>(stream)?;
             if let Some(size) = heap.free_marked(address, LIVE, book.next_mark(label)) {
                 book.mark(label);
                 let timeline = book.timeline(label);
                 timeline.freed += size;
                 timeline.heap_frees = timeline.heap_frees.wrapping_add(1);
-                let due = timeline.heap_frees.is_multiple_of(FREES_PER_LOOK)
+                let due = FOLLOWS
+                    && timeline.heap_frees.is_multiple_of(FREES_PER_LOOK)
                     && heap.moves_chunks()
                     && timeline.is_due();
                 self.backing.note_freed(size);
-                self.follow_free(book, label, stream, due);
+                if FOLLOWS {
+                    self.follow_free(book, label, stream, due);
+                }
                 return Ok(());
             }
         }
-        self.park_and_stash(address, stream)
+        self.park_and_stash::<FOLLOWS>(address, stream)
     }
 
     #[inline(never)]
-    fn park_and_stash(&self, address: Address, stream: &StreamHandle) -> Result<()> {
+    fn park_and_stash<const FOLLOWS: bool>(
+        &self,
+        address: Address,
+        stream: &StreamHandle,
+    ) -> Result<()> {
         let size = self.pool.park(address)?;
         let class = SLABS
             .owned(address, self.backing.identity)
             .and(self.quick.class_for(size, 0));
-        self.stash(address, class, size, stream)
+        self.stash::<FOLLOWS>(address, class, size, stream)
     }
 
     #[inline(always)]
-    fn stash(
+    fn stash<const FOLLOWS: bool>(
         &self,
         address: Address,
         class: Option<usize>,
@@ -89,13 +135,15 @@ impl Front {
         stream: &StreamHandle,
     ) -> Result<()> {
         let (mut book, label) = self
-            .open_book(stream)
+            .open_book_and::<FOLLOWS>(stream)
             .inspect_err(|_| drop(self.pool.unpark(address)))?;
         let sequence = book.mark(label).sequence;
         book.timeline(label)
             .stash
             .push(class, size, Stashed { address, sequence });
-        self.follow_free(book, label, stream, false);
+        if FOLLOWS {
+            self.follow_free(book, label, stream, false);
+        }
         Ok(())
     }
 

@@ -10,6 +10,7 @@
 //! Streams and events are called with no lock held.
 
 mod allocate;
+mod attempt;
 mod book;
 mod borrow;
 mod calls;
@@ -34,18 +35,27 @@ impl Front {
     /// Locks the book, and finds or makes the stream's timeline.
     #[inline(always)]
     fn open_book(&self, stream: &StreamHandle) -> Result<(Guard<'_, Book>, Label)> {
+        self.open_book_and::<true>(stream)
+    }
+
+    /// The same. Unless `POLLS`, it asks no event.
+    #[inline(always)]
+    fn open_book_and<const POLLS: bool>(
+        &self,
+        stream: &StreamHandle,
+    ) -> Result<(Guard<'_, Book>, Label)> {
         let book = self.book.lock();
         match book.label_of(stream) {
             Some(label) => Ok((book, label)),
             None => {
                 drop(book);
-                self.enroll(stream)
+                self.enroll(stream, POLLS)
             }
         }
     }
 
     #[cold]
-    fn enroll(&self, stream: &StreamHandle) -> Result<(Guard<'_, Book>, Label)> {
+    fn enroll(&self, stream: &StreamHandle, polls: bool) -> Result<(Guard<'_, Book>, Label)> {
         let info = catch_panic("a stream", || Ok(stream.info()))?;
         self.backing.detours.set(detours::ORDERED, true);
         // Streams that come and go must not pile up, retired or not.
@@ -56,7 +66,7 @@ impl Front {
             .iter()
             .filter(|timeline| !timeline.is_vacant())
             .count();
-        if count >= 64 && count.is_power_of_two() {
+        if polls && count >= 64 && count.is_power_of_two() {
             self.poll(true);
         }
         let mut book = self.book.lock();

@@ -1,6 +1,7 @@
 //! Exact results of short sequences of calls: what the model, which allows any safe placement, can't pin.
 
 mod addresses;
+mod attempts;
 mod captures;
 mod custom;
 mod disjoint;
