@@ -3,12 +3,11 @@
 import ctypes
 import enum
 from collections.abc import Callable
-from ctypes import c_char_p, c_size_t, c_uint32, c_void_p
+from ctypes import c_char_p, c_void_p
 from pathlib import Path
 from typing import Any
 
 FOLDER = Path(__file__).parent
-STREAM_TRANSIENT = 2
 
 _library = ctypes.CDLL(str(FOLDER / "libusmpool.so.0"))
 _library.usmpool_last_error.restype = c_char_p
@@ -53,10 +52,15 @@ def encode(text: str) -> bytes:
     return text.encode()
 
 
+def last_error(status: int) -> Error:
+    """Return the exception for this thread's last failed call, which gave `status`."""
+    kind = OutOfMemoryError if status <= Status.TOO_LARGE else Error
+    return kind(_library.usmpool_last_error().decode(), Status(status))
+
+
 def _check(status: int) -> None:
     if status:
-        kind = OutOfMemoryError if status <= Status.TOO_LARGE else Error
-        raise kind(_library.usmpool_last_error().decode(), Status(status))
+        raise last_error(status)
 
 
 def _action(name: str, *types: type) -> Callable[..., None]:
@@ -81,17 +85,6 @@ def _maker(name: str, *types: type) -> Callable[..., int]:
 
 pool_open = _maker("pool_open", c_char_p)
 pool_allow_peer = _action("pool_allow_peer", c_void_p, c_void_p)
-
-stream_adopt = _maker("stream_adopt", c_void_p, c_void_p, c_uint32)
-stream_release = _action("stream_release", c_void_p)
-stream_synchronize = _action("stream_synchronize", c_void_p)
-allocate_on = _maker("allocate_on", c_void_p, c_size_t, c_size_t, c_void_p)
-free_on = _action("free_on", c_void_p, c_void_p, c_void_p)
-
-capture_new = _maker("capture_new", c_void_p)
-capture_begin = _action("capture_begin", c_void_p, c_void_p)
-capture_end = _action("capture_end", c_void_p)
-capture_release = _action("capture_release", c_void_p)
 
 configure = _action("configure", c_char_p)
 ctl_get = _maker("ctl_get", c_void_p, c_char_p)

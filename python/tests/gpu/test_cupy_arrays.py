@@ -1,3 +1,9 @@
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import cupy
 import pytest
 import usmpool.cupy
@@ -40,3 +46,57 @@ def test_a_graph_keeps_its_memory():
         graph.launch(stream)
         assert (result == expected).all() and all((each == 9).all() for each in bystanders)
     usmpool.cupy.release_graphs()
+
+
+def test_a_graph_keeps_an_older_array_that_is_dropped_in_its_capture():
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        source, result = cupy.ones(COUNT), cupy.zeros(COUNT)
+        cupy.add(source, 0, out=result)
+        stream.begin_capture()
+        cupy.add(source, 1, out=result)
+        del source
+        graph = stream.end_capture()
+        bystanders = [cupy.full(COUNT, 9.0) for _ in range(4)]
+        graph.launch(stream)
+        assert (result == 2).all() and (bystanders[0] == 9).all()
+    usmpool.cupy.release_graphs()
+
+
+def test_a_wait_for_the_device_lets_host_functions_run():
+    called = []
+    cupy.empty(COUNT)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    stream.launch_host_func(lambda _: called.append(time.sleep(0.2)), None)
+    usmpool.cupy.release_graphs()
+    assert called
+
+
+def test_threads_work_on_streams_of_their_own():
+    def work(stream):
+        with stream:
+            sums = [cupy.full(2**20, value, dtype=cupy.int64).sum() for value in range(100)]
+            return [int(each) for each in sums]
+
+    streams = [cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.null]
+    with ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(work, streams + 2 * [cupy.cuda.Stream.ptds]))
+    assert results == 4 * [[value * 2**20 for value in range(100)]]
+
+
+@pytest.mark.parametrize("per_thread", ["0", "1"])
+def test_the_process_ends_cleanly(per_thread):
+    source = """
+import cupy, usmpool.cupy
+usmpool.cupy.install()
+cupy.kept = kept = cupy.asarray([1, 2, 3])
+assert kept.get().tolist() == [1, 2, 3]
+"""
+    environment = {**os.environ, "CUPY_CUDA_PER_THREAD_DEFAULT_STREAM": per_thread}
+    result = subprocess.run(
+        [sys.executable, "-Wignore", "-c", source],
+        env=environment,
+        check=False,
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr) == (0, "")

@@ -47,8 +47,11 @@ def test_a_mistake_is_explained_and_changes_nothing(pool, path, value, message):
 
 
 def test_constants_agree_with_the_header():
-    header = (Path(__file__).parents[3] / "capi/usmpool/include/usmpool.h").read_text()
+    root = Path(__file__).parents[3]
+    header = (root / "capi/usmpool/include/usmpool.h").read_text()
     statuses = re.search(r"enum usmpool_status \{(.*?)\}", header, re.DOTALL)[1]
     expected = {name: int(code) for name, code in re.findall(r"USMPOOL_(\w+) = (\d+)", statuses)}
     assert {"OK": 0, **usmpool.Status.__members__} == expected
-    assert f"#define USMPOOL_STREAM_TRANSIENT {_library.STREAM_TRANSIENT}\n" in header
+    transient = re.search(r"#define USMPOOL_STREAM_TRANSIENT (\d+)", header)[1]
+    hook = (root / "python/cupy-hook/src/library.rs").read_text()
+    assert f"const STREAM_TRANSIENT: u32 = {transient};" in hook

@@ -12,6 +12,7 @@ extern "C" {
 int live_errors = 0;
 int current_device = 0;
 unsigned long long streams_destroyed = 0;
+int captures_broken = 0;
 void* current_stream = nullptr;
 }
 
@@ -105,6 +106,9 @@ int cuDeviceCanAccessPeer(int* reaches, int, int) { return *reaches = 0, 0; }
 int cuDeviceGetCount(int* count) { return *count = 128, 0; }
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = size_t{80} << 30, 0; }
 int cuStreamGetCtx(void*, void** context) { return *context = nullptr, 0; }
-int cuStreamGetId(void*, unsigned long long* id) { return *id = streams_destroyed, 0; }
+int cuStreamGetId(void* stream, unsigned long long* id) {
+  captures_broken += capturing.count(stream);
+  return *id = streams_destroyed, 0;
+}
 int cuStreamIsCapturing(void* stream, int* status) { return *status = capturing.count(stream), 0; }
 }
