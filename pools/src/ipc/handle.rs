@@ -20,7 +20,7 @@ pub const HEADER_LEN: usize = 2 * WORD;
 pub const MAX_HANDLE_LEN: usize = 1 << 20;
 
 /// Names an exported allocation among those of all processes.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Origin {
     /// Random, since process ids repeat between containers and over time.
     pub process: u64,
@@ -86,6 +86,7 @@ pub(super) fn length_with(native: usize) -> Result<usize> {
 
 /// The length of the handle that begins with `header`, its first [`HEADER_LEN`] bytes or more. It
 /// lets a reader find the end of a handle in a stream.
+#[inline]
 pub fn declared_len(header: &[u8]) -> Result<usize> {
     let [magic, lengths] = words(header)
         .ok_or_else(|| refused(format_args!("is cut short at {} bytes", header.len())))?;
@@ -109,6 +110,7 @@ pub(super) struct Parsed<'a> {
 }
 
 impl<'a> Parsed<'a> {
+    #[inline(always)]
     pub fn new(bytes: &'a [u8]) -> Result<Self> {
         let length = declared_len(bytes)?;
         let [_, _, checksum, offset, process, base, serial, size] = words(bytes)
@@ -140,16 +142,17 @@ impl<'a> Parsed<'a> {
     /// Checks that the handle is undamaged. It may still be stale or forged, which its provider judges.
     pub fn verify(&self) -> Result<Template> {
         let template = Template::new(self.origin, &self.bytes[NATIVE_AT..])?;
-        self.verify_against(&template).map(|()| template)
+        match self.matches(&template) {
+            true => Ok(template),
+            false => Err(refused("is corrupt: its checksum is wrong")),
+        }
     }
 
-    /// The same, and quicker, given the result for an earlier handle of the allocation.
-    pub fn verify_against(&self, template: &Template) -> Result<()> {
-        let is_intact = self.bytes[BODY_AT..] == template.bytes[BODY_AT..]
-            && self.checksum == checksum(template.body_checksum, self.offset);
-        is_intact
-            .then_some(())
-            .ok_or_else(|| refused("is corrupt: its checksum is wrong"))
+    /// Whether it is an undamaged handle into the allocation of `template`.
+    #[inline]
+    pub fn matches(&self, template: &Template) -> bool {
+        self.checksum == checksum(template.body_checksum, self.offset)
+            && self.bytes[BODY_AT..] == template.bytes[BODY_AT..]
     }
 }
 

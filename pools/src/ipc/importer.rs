@@ -1,18 +1,26 @@
 //! The consumer's side: opening handles, and keeping their allocations mapped for the next one.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use usmpool_providers::{Address, Error, ErrorKind, ProviderHandle, Result, catch_panic};
 
 use super::handle::Parsed;
 use super::ipc_of;
-use super::mappings::{Key, Mappings};
+use super::mappings::{Mappings, Slot};
 use crate::Range;
+use crate::lock::{Guard, Lock, MAP, Thread};
 use crate::owner::locked;
 
+type Books = Mappings<Arc<Shared>>;
+
 /// One table for the process, so that memory can be closed by its address alone.
-static MAPPINGS: Mutex<Mappings<Weak<Shared>>> = Mutex::new(Mappings::new());
+#[inline(always)]
+fn books() -> Guard<'static, Books> {
+    static BOOKS: LazyLock<Lock<Books, MAP>> = LazyLock::new(|| Lock::new(Mappings::new()));
+    Thread::take_seat();
+    BOOKS.lock()
+}
 
 /// The settings of an [`Importer`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +43,19 @@ impl Default for ImporterParams {
 
 /// Opens other processes' handles through a provider. Dropping its last clone unmaps everything.
 #[derive(Clone, Debug)]
-pub struct Importer(Arc<Shared>);
+pub struct Importer(Arc<Keeper>);
+
+/// Owns an importer for its users. Its mappings refer to it too, so they don't keep it from ending.
+#[derive(Debug)]
+struct Keeper(Arc<Shared>);
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let _changing = locked(&self.0.changing);
+        let ranges = books().take_all(self.0.id);
+        ranges.into_iter().for_each(|range| self.0.unmap(range));
+    }
+}
 
 #[derive(Debug)]
 struct Shared {
@@ -56,110 +76,131 @@ impl Importer {
     /// With these settings.
     pub fn with_params(provider: &ProviderHandle, params: ImporterParams) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        Self(Arc::new(Shared {
+        Self(Arc::new(Keeper(Arc::new(Shared {
             id: NEXT_ID.fetch_add(1, Relaxed),
             provider: provider.clone(),
             params,
             changing: Mutex::new(()),
             mapped: AtomicUsize::new(0),
-        }))
+        }))))
+    }
+
+    #[inline]
+    fn shared(&self) -> &Arc<Shared> {
+        &self.0.0
     }
 
     /// Maps the memory that `handle` names, until the result is dropped.
+    #[inline]
     pub fn open(&self, handle: &[u8]) -> Result<Opened> {
-        let (key, address, offset) = self.0.open(handle)?;
         Ok(Opened {
+            view: self.shared().open(handle)?,
             importer: self.clone(),
-            key,
-            address: address.offset(offset),
-            available: key.origin.size - offset,
         })
     }
 
     /// Maps the memory that `handle` names, until [`close`] or the importer's end.
+    #[inline]
     pub fn open_raw(&self, handle: &[u8]) -> Result<Address> {
-        self.0
-            .open(handle)
-            .map(|(_, address, offset)| address.offset(offset))
+        Ok(self.shared().open(handle)?.address)
     }
 
     /// Unmaps every allocation that is not in use.
     pub fn trim(&self) {
-        self.0.shrink_to(0);
+        self.shared().shrink_to(0);
     }
 
     /// How many allocations are mapped, in use or not.
     pub fn mapped(&self) -> usize {
-        self.0.mapped.load(Relaxed)
+        self.shared().mapped.load(Relaxed)
+    }
+}
+
+/// One use of a mapping, from a handle's offset on.
+#[derive(Debug)]
+struct View {
+    slot: Slot,
+    address: Address,
+    available: u64,
+}
+
+impl View {
+    fn new(handle: &Parsed<'_>, (slot, start): (Slot, Address)) -> Self {
+        Self {
+            slot,
+            address: start.offset(handle.offset),
+            available: handle.origin.size - handle.offset,
+        }
     }
 }
 
 impl Shared {
-    fn open(self: &Arc<Self>, handle: &[u8]) -> Result<(Key, Address, u64)> {
+    #[inline(always)]
+    fn open(self: &Arc<Self>, handle: &[u8]) -> Result<View> {
+        if let Ok(handle) = Parsed::new(handle)
+            && let Some(mapping) = books().acquire(self.id, &handle)
+        {
+            return Ok(View::new(&handle, mapping));
+        }
+        self.map(handle)
+    }
+
+    #[cold]
+    fn map(self: &Arc<Self>, handle: &[u8]) -> Result<View> {
         let ipc = ipc_of(&self.provider)?;
         let handle = Parsed::new(handle)?;
-        let Parsed { origin, offset, .. } = handle;
-        let key = Key {
-            importer: self.id,
-            origin,
-        };
-        let cached = || locked(&MAPPINGS).acquire(key, &handle);
-        if let Some(address) = cached()? {
-            return Ok((key, address, offset));
-        }
-        let template = handle.verify()?;
+        let (origin, template) = (handle.origin, handle.verify()?);
         let _changing = locked(&self.changing);
-        if let Some(address) = cached()? {
-            return Ok((key, address, offset));
+        if let Some(mapping) = books().acquire(self.id, &handle) {
+            return Ok(View::new(&handle, mapping));
         }
-        self.unmap_each(|mappings| mappings.take_replaced_by(key));
+        self.unmap_each(|books| books.take_replaced_by(self.id, &origin));
         self.unmap_idle_above(self.params.max_open.saturating_sub(1));
         let map = || catch_panic("a provider", || ipc.open(template.native(), origin.size));
-        let address = match map() {
+        let start = match map() {
             Err(error) if error.is_out_of_memory() && self.unmap_idle_above(0) => map(),
             result => result,
         }?;
         self.mapped.fetch_add(1, Relaxed);
-        locked(&MAPPINGS).insert(key, address, template, Arc::downgrade(self));
-        Ok((key, address, offset))
+        let slot = books().insert(self.id, self.clone(), origin, template, start);
+        Ok(View::new(&handle, (slot, start)))
     }
 
+    #[inline]
+    fn has_too_many(&self) -> bool {
+        self.mapped.load(Relaxed) > self.params.max_open
+    }
+
+    #[cold]
     fn shrink_to(&self, count: usize) {
-        if self.mapped.load(Relaxed) > count {
-            let _changing = locked(&self.changing);
-            self.unmap_idle_above(count);
-        }
+        let _changing = locked(&self.changing);
+        self.unmap_idle_above(count);
     }
 
     fn unmap_idle_above(&self, count: usize) -> bool {
-        self.unmap_each(|mappings| match self.mapped.load(Relaxed) > count {
-            true => mappings.take_oldest_idle(self.id),
+        self.unmap_each(|books| match self.mapped.load(Relaxed) > count {
+            true => books.take_oldest_idle(self.id),
             false => None,
         })
     }
 
-    /// Unmaps what `take` removes from the table until it has no more, and says whether it had any.
-    fn unmap_each(&self, take: impl Fn(&mut Mappings<Weak<Self>>) -> Option<Range>) -> bool {
-        let mut any = false;
-        for Range { address, size } in std::iter::from_fn(|| take(&mut locked(&MAPPINGS))) {
-            any = true;
-            self.mapped.fetch_sub(1, Relaxed);
-            // SAFETY: the range is that of one `open`, and it has no user or its importer has ended.
-            let close = || unsafe { ipc_of(&self.provider)?.close(address, size) };
-            if let Err(error) = catch_panic("a provider", close) {
-                log::warn!(
-                    "provider {} left {size} bytes at {address} mapped: {error}",
-                    self.provider.name()
-                );
-            }
-        }
-        any
+    /// Unmaps what `take` removes from the books until it has no more, and says whether it had any.
+    fn unmap_each(&self, take: impl Fn(&mut Books) -> Option<Range>) -> bool {
+        let taken = std::iter::from_fn(|| take(&mut books()));
+        taken.map(|range| self.unmap(range)).count() > 0
     }
-}
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        self.unmap_each(|mappings| mappings.take_any(self.id));
+    /// The range has left the books: it has no user, or its importer has ended.
+    fn unmap(&self, Range { address, size }: Range) {
+        self.mapped.fetch_sub(1, Relaxed);
+        // SAFETY: the range is that of one `open`, and nothing uses it.
+        let close = || unsafe { ipc_of(&self.provider)?.close(address, size) };
+        if let Err(error) = catch_panic("a provider", close) {
+            log::warn!(
+                "provider {} left {size} bytes at {address} mapped: {error}",
+                self.provider.name()
+            );
+        }
     }
 }
 
@@ -167,27 +208,29 @@ impl Drop for Shared {
 #[derive(Debug)]
 pub struct Opened {
     importer: Importer,
-    key: Key,
-    address: Address,
-    available: u64,
+    view: View,
 }
 
 impl Opened {
     /// Where the exported address is in this process.
     pub fn address(&self) -> Address {
-        self.address
+        self.view.address
     }
 
     /// The bytes from there to the end of the mapping: the bound for a length that the producer sends.
     pub fn available(&self) -> u64 {
-        self.available
+        self.view.available
     }
 }
 
 impl Drop for Opened {
+    #[inline]
     fn drop(&mut self) {
-        locked(&MAPPINGS).release(self.key);
-        self.importer.0.shrink_to(self.importer.0.params.max_open);
+        books().release(self.view.slot);
+        let importer = self.importer.shared();
+        if importer.has_too_many() {
+            importer.shrink_to(importer.params.max_open);
+        }
     }
 }
 
@@ -196,17 +239,17 @@ impl Drop for Opened {
 /// # Safety
 ///
 /// That call has not been ended yet, and nothing uses the memory through it any more.
+#[inline]
 pub unsafe fn close(address: Address) -> Result<()> {
-    let mut mappings = locked(&MAPPINGS);
-    let (key, ..) = mappings.in_use_at(address).ok_or_else(|| {
-        Error::new(
-            ErrorKind::InvalidPointer,
-            format_args!("{address} is not memory opened from an IPC handle"),
-        )
-    })?;
-    let importer = mappings.release(key).and_then(Weak::upgrade);
-    drop(mappings);
-    if let Some(importer) = importer {
+    let mut books = books();
+    let Some((slot, ..)) = books.in_use_at(address) else {
+        drop(books);
+        let message = format_args!("{address} is not memory opened from an IPC handle");
+        return Err(Error::new(ErrorKind::InvalidPointer, message));
+    };
+    let crowded = books.release(slot).filter(|it| it.has_too_many()).cloned();
+    drop(books);
+    if let Some(importer) = crowded {
         importer.shrink_to(importer.params.max_open);
     }
     Ok(())
@@ -226,11 +269,8 @@ pub struct OpenedInfo {
 
 /// Finds opened memory by any address in it.
 pub fn opened_at(address: Address) -> Option<OpenedInfo> {
-    let (allocation, importer) = {
-        let mappings = locked(&MAPPINGS);
-        let (_, allocation, importer) = mappings.in_use_at(address)?;
-        (allocation, importer.upgrade()?)
-    };
+    let books = books();
+    let (_, allocation, importer) = books.in_use_at(address)?;
     Some(OpenedInfo {
         allocation,
         provider: importer.provider.clone(),
