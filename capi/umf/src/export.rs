@@ -89,5 +89,9 @@ returned_as_is! {
 
 #[inline(always)]
 pub fn guard<R: Return>(function: &'static str, body: impl FnOnce() -> R) -> R::C {
-    catch_unwind(AssertUnwindSafe(|| body().into_c(function))).unwrap_or(R::PANICKED)
+    catch_unwind(AssertUnwindSafe(|| body().into_c(function))).unwrap_or_else(|payload| {
+        // Its destructor could panic in turn, and every call would save registers for it.
+        std::mem::forget(payload);
+        R::PANICKED
+    })
 }

@@ -16,51 +16,67 @@ pub fn handle_size(pool: &Pool) -> Outcome<usize> {
         .or_else(|_| pool.provider.ipc_size().and(Err(Status::INVALID_ARGUMENT)))
 }
 
-fn importer(pool: &Pool) -> &Importer {
-    pool.importer.get_or_init(|| {
-        let text = std::env::var(MAX_OPEN).unwrap_or_default();
-        let max_open = match text.trim() {
-            "" => 0,
-            count => count.parse().unwrap_or_else(|_| {
-                logger::fatal(
-                    MAX_OPEN,
-                    format_args!("{count:?} is ignored: expected a whole number"),
-                );
-                0
-            }),
-        };
-        let max_open = if max_open == 0 { usize::MAX } else { max_open };
-        Importer::with_params(
-            &pool.memory,
-            ImporterParams {
+/// A pool's side of opening handles.
+pub struct Consumer {
+    importer: Importer,
+    /// It is this side's: nothing in a handle decides how much of it is read.
+    handle_size: usize,
+}
+
+impl Consumer {
+    #[inline]
+    fn of(pool: &Pool) -> Outcome<&Self> {
+        pool.consumer.get().map_or_else(|| Self::create(pool), Ok)
+    }
+
+    #[cold]
+    fn create(pool: &Pool) -> Outcome<&Self> {
+        let handle_size = handle_size(pool)?;
+        Ok(pool.consumer.get_or_init(|| {
+            let params = ImporterParams {
                 tag: pool.as_tag(),
-                max_open,
-            },
-        )
-    })
+                max_open: max_open(),
+            };
+            Self {
+                importer: Importer::with_params(&pool.memory, params),
+                handle_size,
+            }
+        }))
+    }
+}
+
+fn max_open() -> usize {
+    let text = std::env::var_os(MAX_OPEN).unwrap_or_default();
+    match text.to_string_lossy().trim() {
+        "" => None,
+        count => count.parse().ok().or_else(|| {
+            let message = format_args!("{count:?} is ignored: expected a whole number");
+            logger::fatal(MAX_OPEN, message);
+            None
+        }),
+    }
+    .filter(|&count| count != 0)
+    .unwrap_or(usize::MAX)
 }
 
 /// UMF's open is given no length, so a handle that was cut short may end at an unreadable page.
 #[inline]
 fn is_readable(start: Pointer, length: usize) -> bool {
     const LEAST_PAGE: usize = 4096;
-    let later_pages = (LEAST_PAGE - start.addr() % LEAST_PAGE..length).step_by(LEAST_PAGE);
-    later_pages
-        .map(|offset| start.wrapping_byte_add(offset))
-        .all(|page| {
-            // The cheapest call that reads memory: it copies the set in, and only then refuses the action.
-            // SAFETY: the kernel checks the address, and an unknown action changes nothing.
-            unsafe {
-                libc::syscall(
-                    libc::SYS_rt_sigprocmask,
-                    -1_i64,
-                    page,
-                    0_usize,
-                    size_of::<u64>(),
-                )
-            };
-            std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
-        })
+    let mut offset = LEAST_PAGE - start.addr() % LEAST_PAGE;
+    while offset < length && can_read(start.wrapping_byte_add(offset)) {
+        offset += LEAST_PAGE;
+    }
+    offset >= length
+}
+
+/// Through the cheapest system call that reads memory: it copies the set in, and only then refuses the action.
+#[cold]
+fn can_read(at: Pointer) -> bool {
+    let (action, no_old_set, set_size) = (-1_i64, 0_usize, size_of::<u64>());
+    // SAFETY: the kernel checks the address, and an unknown action changes nothing.
+    unsafe { libc::syscall(libc::SYS_rt_sigprocmask, action, at, no_old_set, set_size) };
+    std::io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
 }
 
 export!(
@@ -75,9 +91,10 @@ export!(
     fn umfGetIPCHandle(inside: Pointer, handle: Out<'_, Pointer>, size: Out<'_, usize>) -> Outcome {
         let (inside, handle, size) = (address(inside)?, handle.required()?, size.required()?);
         let (pool, _) = Pool::of(inside).required()?;
-        handle_size(pool)?;
-        let bytes =
-            ipc::export(inside).map_err(|error| pool.provider.explain(Action::Other, &error))?;
+        let bytes = ipc::export(inside).or_else(|error| {
+            handle_size(pool)?;
+            Err(pool.provider.explain(Action::Other, &error))
+        })?;
         // SAFETY: the copy has the length of the bytes.
         unsafe {
             let copy = std::ptr::NonNull::new(libc::malloc(bytes.len()))
@@ -105,13 +122,15 @@ export!(
         out: Out<'_, Pointer>,
     ) -> Outcome {
         let pool = handler.and_then(Provider::tracked_pool).required()?;
-        // The length is this side's: nothing in the handle decides how much of it is read.
-        let length = handle_size(pool)?;
-        ensure(!handle.is_null() && is_readable(handle, length))?;
+        let Consumer {
+            importer,
+            handle_size,
+        } = Consumer::of(pool)?;
+        ensure(!handle.is_null() && is_readable(handle, *handle_size))?;
         // SAFETY: the caller's promise, checked as far as it can be.
-        let bytes = unsafe { std::slice::from_raw_parts(handle.cast(), length) };
+        let bytes = unsafe { std::slice::from_raw_parts(handle.cast(), *handle_size) };
         put(out, || {
-            Ok(importer(pool)
+            Ok(importer
                 .open_raw(bytes)
                 .map_err(|error| pool.provider.explain(Action::Open, &error))?
                 .as_ptr())

@@ -71,6 +71,14 @@ pub fn is_unchanged(ops: &Ops) -> bool {
         .any(|table| table.erased().entries() == ops.entries())
 }
 
+/// The code of an error that a pool over `provider` met. It becomes the thread's last error.
+#[cold]
+pub fn fail(provider: &Provider, action: Action, error: &Error) -> Status {
+    let status = provider.explain(action, error);
+    LAST_ERROR.set(status);
+    status
+}
+
 /// Null for a failure, which becomes the thread's last error.
 fn or_null(outcome: Outcome<Pointer>) -> Pointer {
     outcome.unwrap_or_else(|status| {
@@ -115,27 +123,23 @@ impl Builtin {
         Ok(self.pool.get_or_init(|| pool))
     }
 
-    #[cold]
-    pub fn fail(&self, action: Action, error: &Error) -> Status {
-        let status = self.provider.explain(action, error);
-        LAST_ERROR.set(status);
-        status
+    fn pointer_to(&self, block: usmpool::Result<Address>) -> Outcome<Pointer> {
+        block
+            .map(Address::as_ptr)
+            .map_err(|error| fail(&self.provider, Action::Allocate, &error))
     }
 
     fn allocate(&self, size: usize, align: usize) -> Outcome<Pointer> {
-        let block = self.pool()?.allocate_raw(size as u64, align as u64);
-        Ok(block.map_or_else(|error| self.refused(size, align, error), Address::as_ptr))
+        match size {
+            0 => self.allocate_nothing(align),
+            _ => self.pointer_to(self.pool()?.allocate_raw(size as u64, align as u64)),
+        }
     }
 
     /// usmpool refuses zero bytes, which to UMF is no error.
-    #[cold]
-    pub fn refused(&self, size: usize, align: usize, error: Error) -> Pointer {
-        if size != 0 {
-            self.fail(Action::Allocate, &error);
-            return null_mut();
-        }
+    fn allocate_nothing(&self, align: usize) -> Outcome<Pointer> {
         LAST_ERROR.set(Status::SUCCESS);
-        or_null(match self.flavor {
+        match self.flavor {
             Flavor::Scalable | Flavor::Jemalloc => self.allocate(1, align),
             // A proxy passes on every call. An answer has no bytes to find it by, so it goes straight back.
             Flavor::Proxy if !self.provider.is_builtin() => self
@@ -148,12 +152,12 @@ impl Builtin {
                         .and_then(|()| self.allocate(1, align)),
                 }),
             _ => Ok(null_mut()),
-        })
+        }
     }
 
     /// The pool, if the host may touch its memory. A user's provider does not say, but is meant for
     /// the host if it was given to a `malloc`.
-    fn touchable(&self) -> Outcome<&PoolHandle> {
+    pub fn touchable(&self) -> Outcome<&PoolHandle> {
         match self.flavor.is_malloc() || self.provider.is_builtin() {
             true => self.pool(),
             false => Err(Status::NOT_SUPPORTED),
@@ -161,13 +165,10 @@ impl Builtin {
     }
 
     fn allocate_zeroed(&self, count: usize, size: usize) -> Outcome<Pointer> {
-        let block = self
-            .touchable()?
-            .allocate_zeroed_raw(count.saturating_mul(size) as u64, 0);
-        Ok(block.map_or_else(
-            |error| self.refused(count.min(size), 0, error),
-            Address::as_ptr,
-        ))
+        match (self.touchable()?, count.saturating_mul(size)) {
+            (_, 0) => self.allocate_nothing(0),
+            (pool, size) => self.pointer_to(pool.allocate_zeroed_raw(size as u64, 0)),
+        }
     }
 
     /// # Safety
@@ -188,7 +189,7 @@ impl Builtin {
                 _ => pool.reallocate(block, size as u64).map(Address::as_ptr),
             }
         };
-        moved.map_err(|error| self.fail(Action::Allocate, &error))
+        moved.map_err(|error| fail(&self.provider, Action::Allocate, &error))
     }
 
     fn ctl(&self, path: &str, query: &Query) -> Outcome {
@@ -284,7 +285,7 @@ callbacks!(
                 Some(block) => this
                     .pool()?
                     .free(block)
-                    .map_err(|error| this.fail(Action::Free, &error)),
+                    .map_err(|error| fail(&this.provider, Action::Free, &error)),
                 None if this.flavor == Flavor::Proxy => this.provider.free(block, 0),
                 None => Ok(()),
             }

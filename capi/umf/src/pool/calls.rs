@@ -1,54 +1,60 @@
-//! The calls that a runtime makes for every block. On success they take no lock and touch no
-//! thread-local of their own; all else is out of line.
+//! The calls that a runtime makes for every block. With ordinary arguments, those of a built-in pool
+//! go straight to usmpool. All else goes through the table, out of line.
 
 use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use usmpool::{Address, Error};
+use usmpool::{Address, Error, PoolHandle};
 
-use super::builtin::Builtin;
-use super::{Pool, call};
+use super::{Pool, builtin, call};
 use crate::ffi::{Handle, Out, Pointer, address, put};
 use crate::provider::Action;
 use crate::status::{Outcome, Required, Status};
 
 impl Pool {
-    /// Only for a pool whose `direct` is set.
-    fn own_state(&self) -> &Builtin {
-        // SAFETY: `direct` is set only where the state is that of a built-in table.
-        unsafe { &*self.state().cast() }
-    }
-
+    /// What `allocate` makes of the usmpool pool in `direct`, if there is one and any bytes are asked for.
     #[inline(always)]
-    fn allocate(
+    fn directly(
         &self,
+        direct: Option<&PoolHandle>,
         size: usize,
-        align: usize,
-        through_table: impl FnOnce() -> Pointer,
-    ) -> Pointer {
-        let Some(pool) = self.direct.get() else {
-            return through_table();
-        };
-        match pool.allocate_raw(size as u64, align as u64) {
-            Ok(block) => block.as_ptr(),
-            Err(error) => self.refused(size, align, error),
-        }
+        allocate: impl FnOnce(&PoolHandle, u64) -> usmpool::Result<Address>,
+    ) -> Option<Pointer> {
+        let block = allocate(direct.filter(|_| size != 0)?, size as u64);
+        Some(block.map_or_else(|error| self.allocation_refused(error), Address::as_ptr))
     }
 
     #[cold]
     #[inline(never)]
-    fn refused(&self, size: usize, align: usize, error: Error) -> Pointer {
-        self.own_state().refused(size, align, error)
+    fn allocation_refused(&self, error: Error) -> Pointer {
+        builtin::fail(&self.provider, Action::Allocate, &error);
+        null_mut()
     }
 
     /// Calls one of the table's allocating entries, and counts the block.
+    #[cold]
     #[inline(never)]
     fn counted<E>(&self, entry: Option<E>, call: impl FnOnce(E, Pointer) -> Pointer) -> Pointer {
         let block = entry.map_or(null_mut(), |entry| call(entry, self.state()));
-        if !block.is_null() && self.direct.get().is_none() {
+        if !block.is_null() {
             self.blocks.fetch_add(1, Relaxed);
         }
         block
+    }
+
+    /// # Safety
+    ///
+    /// As for `realloc`.
+    #[cold]
+    unsafe fn reallocate_through_table(&self, block: Pointer, size: usize) -> Pointer {
+        // SAFETY: the caller's promise.
+        let call =
+            |entry: unsafe extern "C" fn(_, _, _) -> _, state| unsafe { entry(state, block, size) };
+        let moved = self.counted(self.ops.realloc, call);
+        if !block.is_null() && (size == 0 || !moved.is_null()) {
+            self.blocks.fetch_sub(1, Relaxed);
+        }
+        moved
     }
 
     /// # Safety
@@ -70,12 +76,13 @@ impl Pool {
     #[cold]
     #[inline(never)]
     fn free_refused(&self, error: Error) -> Status {
-        self.own_state().fail(Action::Free, &error)
+        builtin::fail(&self.provider, Action::Free, &error)
     }
 
     /// # Safety
     ///
     /// Nothing uses the block any more.
+    #[cold]
     #[inline(never)]
     unsafe fn free_through_table(&self, block: Pointer) -> Status {
         // SAFETY: the caller's promise.
@@ -86,6 +93,7 @@ impl Pool {
         status
     }
 
+    #[cold]
     #[inline(never)]
     fn size_through_table(&self, block: Pointer, out: Out<'_, usize>) -> Status {
         // SAFETY: the table checks both arguments.
@@ -96,43 +104,51 @@ impl Pool {
 export!(
     fn umfPoolMalloc(pool: Handle<'_, Pool>, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        pool.allocate(size, 0, || {
-            // SAFETY: the state is live.
-            pool.counted(pool.ops.malloc, move |entry, state| unsafe {
-                entry(state, size)
+        let allocate = |direct: &PoolHandle, size| direct.allocate_raw(size, 0);
+        pool.directly(pool.direct.get(), size, allocate)
+            .unwrap_or_else(|| {
+                // SAFETY: the state is live.
+                pool.counted(pool.ops.malloc, move |entry, state| unsafe {
+                    entry(state, size)
+                })
             })
-        })
     }
 
     fn umfPoolAlignedMalloc(pool: Handle<'_, Pool>, size: usize, align: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        pool.allocate(size, align, || {
-            // SAFETY: the state is live.
-            pool.counted(pool.ops.aligned_malloc, move |entry, state| unsafe {
-                entry(state, size, align)
+        let allocate = |direct: &PoolHandle, size| direct.allocate_raw(size, align as u64);
+        pool.directly(pool.direct.get(), size, allocate)
+            .unwrap_or_else(|| {
+                // SAFETY: the state is live.
+                pool.counted(pool.ops.aligned_malloc, move |entry, state| unsafe {
+                    entry(state, size, align)
+                })
             })
-        })
     }
 
     fn umfPoolCalloc(pool: Handle<'_, Pool>, count: usize, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        // SAFETY: the state is live.
-        pool.counted(pool.ops.calloc, |entry, state| unsafe {
-            entry(state, count, size)
-        })
+        let allocate = |direct: &PoolHandle, size| direct.allocate_zeroed_raw(size, 0);
+        pool.directly(pool.touchable.get(), count.saturating_mul(size), allocate)
+            .unwrap_or_else(|| {
+                // SAFETY: the state is live.
+                pool.counted(pool.ops.calloc, move |entry, state| unsafe {
+                    entry(state, count, size)
+                })
+            })
     }
 
     fn umfPoolRealloc(pool: Handle<'_, Pool>, block: Pointer, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
         // SAFETY: the caller's promise.
-        let moved = pool.counted(pool.ops.realloc, |entry, state| unsafe {
-            entry(state, block, size)
-        });
-        let old_block_ended = !block.is_null() && (size == 0 || !moved.is_null());
-        if old_block_ended && pool.direct.get().is_none() {
-            pool.blocks.fetch_sub(1, Relaxed);
+        unsafe {
+            let moved = Address::from_ptr(block).and_then(|block| {
+                pool.directly(pool.touchable.get(), size, |direct, size| {
+                    direct.reallocate(block, size)
+                })
+            });
+            moved.unwrap_or_else(|| pool.reallocate_through_table(block, size))
         }
-        moved
     }
 
     fn umfPoolFree(pool: Handle<'_, Pool>, block: Pointer) -> Status {

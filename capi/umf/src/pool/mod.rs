@@ -13,11 +13,11 @@ use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
-use usmpool::ipc::Importer;
 use usmpool::{Address, Owner, PoolHandle, ProviderHandle};
 
 use crate::ctl::{self, POOL_DEFAULTS, Path, Query, view};
 use crate::ffi::{Handle, Out, Pointer, Text, fetch, put};
+use crate::ipc::Consumer;
 use crate::library;
 use crate::provider::Provider;
 use crate::status::{Outcome, Required, Status, ensure};
@@ -36,16 +36,18 @@ static POOLS: RwLock<BTreeMap<(String, u64), &'static Pool>> = RwLock::new(BTree
 pub struct Pool {
     /// Set for one of this library's tables, unchanged. The hot calls then skip the table.
     direct: OnceLock<PoolHandle>,
+    /// The same, where the host may touch the memory.
+    touchable: OnceLock<PoolHandle>,
     tag: AtomicPtr<c_void>,
     ops: Ops,
     state: AtomicPtr<c_void>,
-    /// Live blocks of a user's table.
+    /// Live blocks. It means nothing once `direct` is set, since most calls then skip it.
     blocks: AtomicU64,
     regions: OnceLock<Regions>,
     tracking: OnceLock<Arc<Provider>>,
     key: OnceLock<(String, u64)>,
     flags: u32,
-    pub importer: OnceLock<Importer>,
+    pub consumer: OnceLock<Consumer>,
     pub memory: ProviderHandle,
     pub provider: Arc<Provider>,
 }
@@ -73,6 +75,7 @@ impl Pool {
         let initialize = ops.initialize.required()?;
         let handle = Box::into_raw(Box::new(Self {
             direct: OnceLock::new(),
+            touchable: OnceLock::new(),
             tag: AtomicPtr::default(),
             ops,
             state: AtomicPtr::default(),
@@ -81,7 +84,7 @@ impl Pool {
             tracking: OnceLock::new(),
             key: OnceLock::new(),
             flags,
-            importer: OnceLock::new(),
+            consumer: OnceLock::new(),
             memory: provider.memory()?,
             provider: provider.share()?,
         }));
@@ -119,6 +122,9 @@ impl Pool {
         ctl::post_initialize(|path, query| self.table_ctl(path, query))?;
         if let Some(builtin) = self.builtin() {
             let _ = self.direct.set(builtin.pool()?.clone());
+            let _ = builtin
+                .touchable()
+                .map(|pool| self.touchable.set(pool.clone()));
         }
         // Our own paths exist only now.
         defaults.offer(|path, query| self.ctl(path, query)).finish();
