@@ -43,11 +43,6 @@ impl<T> State<T> {
     }
 }
 
-/// A version as `UMF_MAKE_VERSION(1, minor)` makes it.
-pub const fn version(minor: u32) -> u32 {
-    1 << 16 | minor
-}
-
 /// Checks `out` before anything is done, and then stores what `make` returns.
 #[inline(always)]
 pub fn put<T>(out: Out<'_, T>, make: impl FnOnce() -> Outcome<T>) -> Outcome {
@@ -83,31 +78,6 @@ pub unsafe fn list<T: Copy>(items: *const T, count: usize) -> Outcome<Vec<T>> {
     ensure(!items.is_null())?;
     // SAFETY: the caller's promise.
     Ok(unsafe { std::slice::from_raw_parts(items, count) }.to_vec())
-}
-
-/// Copies the first `length` bytes of an ops table. The entries after them become null.
-///
-/// # Safety
-///
-/// `table` has `length` bytes, no more than a `T`, and zero is valid for every field of `T`.
-pub unsafe fn table_prefix<T>(table: *const T, length: usize) -> T {
-    let mut copy = MaybeUninit::<T>::zeroed();
-    // SAFETY: the caller's promise.
-    unsafe {
-        std::ptr::copy_nonoverlapping(table.cast::<u8>(), copy.as_mut_ptr().cast(), length);
-        copy.assume_init()
-    }
-}
-
-/// An ops table's entries, as numbers.
-///
-/// # Safety
-///
-/// From `offset` on, a `T` is nothing but pointers.
-pub unsafe fn words_from<T>(table: &T, offset: usize) -> &[usize] {
-    let count = (size_of::<T>() - offset) / size_of::<usize>();
-    // SAFETY: the caller's promise.
-    unsafe { std::slice::from_raw_parts(std::ptr::from_ref(table).byte_add(offset).cast(), count) }
 }
 
 /// Bytes aligned for any type, which users' tables may read as a struct and write to.
@@ -146,13 +116,6 @@ pub struct Text(*const c_char);
 
 impl Text {
     pub const NULL: Self = Self(std::ptr::null());
-
-    /// # Safety
-    ///
-    /// `pointer` is null, or a string that outlives the result.
-    pub unsafe fn from_pointer(pointer: Pointer) -> Self {
-        Self(pointer.cast())
-    }
 
     /// For C to read. The text must outlive that use.
     pub fn lend(text: &CStr) -> Self {

@@ -17,3 +17,4 @@ mod pool;
 mod properties;
 mod provider;
 mod status;
+mod table;

@@ -3,8 +3,8 @@
 use std::ffi::c_int;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::ffi::version;
 use crate::status::Outcome;
+use crate::table::version;
 use crate::{ctl, logger};
 
 struct Library {

@@ -102,6 +102,31 @@ static void a_table_gets_the_tail_and_the_remaining_arguments(void) {
     }
 }
 
+static void a_wildcard_outside_our_paths_is_not_read(void) {
+    umf_memory_provider_ops_t provider_ops = plugin_provider(2);
+    umf_memory_pool_ops_t pool_ops = plugin_pool(1);
+    provider_t own = provider_from(&provider_ops, NULL), built_in = private_memory();
+    pool_t pool = pool_from(&pool_ops, own, NULL);
+    size_t value, index = 3;
+    FAILS(umfCtlGet("umf.pool.by_handle.{}.buckets.{}.size", &value, sizeof value, pool, index), INVALID_CTL_PATH);
+    FAILS(umfCtlGet("umf.provider.by_handle.{}.echo.{}", &value, sizeof value, own, index), INVALID_CTL_PATH);
+    FAILS(umfCtlGet("umf.provider.by_handle.{}.echo.{}", &value, sizeof value, built_in, index), INVALID_CTL_PATH);
+    MUST(umfPoolDestroy(pool));
+    MUST(umfMemoryProviderDestroy(built_in));
+}
+
+static void each_pool_of_a_name_gets_the_same_arguments(void) {
+    umf_memory_pool_ops_t ops = plugin_pool(1);
+    pool_t pools[] = {pool_from(&ops, private_memory(), NULL), pool_from(&ops, private_memory(), NULL)};
+    for (size_t i = 0; i < COUNT(pools); i++)
+        MUST(umfFree(filled(pools[i], 4096, 1)));
+    MUST(umfCtlExec("umf.pool.by_name.plug-in.stats.{}", NULL, 0, "reset_peaks", NULL));
+    for (size_t i = 0; i < COUNT(pools); i++) {
+        CHECK(pool_value(pools[i], "stats", "in_use_peak") == 0);
+        MUST(umfPoolDestroy(pools[i]));
+    }
+}
+
 static int mallocs;
 static void *counting_malloc(void *self, size_t size) { return mallocs++, umfDisjointPoolOps()->malloc(self, size); }
 
@@ -198,6 +223,8 @@ int main(int argc, char **argv) {
     RUN(our_knobs_are_in_the_tree);
     RUN(users_tables_get_accounts_limits_and_lookup);
     RUN(a_table_gets_the_tail_and_the_remaining_arguments);
+    RUN(a_wildcard_outside_our_paths_is_not_read);
+    RUN(each_pool_of_a_name_gets_the_same_arguments);
     RUN(a_built_in_table_can_have_an_entry_replaced);
     RUN(a_users_pool_can_split_and_merge_its_memory);
     RUN(memory_that_may_be_a_devices_is_never_touched);

@@ -22,7 +22,7 @@ static bool holds(copy_t copy, const void *block, int byte) {
     return !copy || (copy(bytes, block, sizeof bytes), is_filled(bytes, sizeof bytes, byte));
 }
 
-// Every shortened or changed copy is refused. A short one ends at a page that faults.
+// Every shortened or changed copy is refused, mapped already or not. A short one ends at a page that faults.
 static void refuses_damage(umf_ipc_handler_handle_t handler, char *handle, size_t size) {
     size_t room = (size + 4095) / 4096 * 4096;
     char *pages = mmap(NULL, room + 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -48,6 +48,7 @@ static void consume(pool_t pool, int input, copy_t copy) {
     CHECK(read(input, handle, size) == (ssize_t)size);
     refuses_damage(handler, handle, size);
     MUST(umfOpenIPCHandle(handler, (void *)handle, &view));
+    refuses_damage(handler, handle, size);
     MUST(umfGetMemoryPropertiesHandle(view, &properties));
     MUST(umfGetMemoryProperty(properties, UMF_MEMORY_PROPERTY_BASE_SIZE, &base_size, sizeof base_size));
     CHECK(base_size >= 64 * KIB);

@@ -9,7 +9,8 @@ mod view;
 pub use config::load_environment;
 pub use defaults::{POOL_DEFAULTS, PROVIDER_DEFAULTS};
 pub use path::Path;
-pub use query::{ExtCtl, Query, Source, VaList, Verb};
+pub use query::{Controlled, ExtCtl, Query, Verb, ext_ctl};
+use query::{Source, VaList};
 pub use view::view;
 
 use crate::ffi::{Pointer, Text};
@@ -40,7 +41,7 @@ fn route(path: &str, query: &Query) -> Outcome {
     if section == "logger" {
         return logger::ctl(&path.finish()?, query);
     }
-    match (&*section, &*path.name()?) {
+    match (section, path.name()?) {
         // SAFETY: the argument at this place is a pool's handle.
         ("pool", "by_handle") => unsafe { path.handle::<Pool>() }?.ctl(path.rest(), query),
         ("pool", "by_name") => by_name(path, query),
@@ -54,7 +55,7 @@ fn route(path: &str, query: &Query) -> Outcome {
 
 fn by_name(mut path: Path<'_>, query: &Query) -> Outcome {
     let (name, index) = (path.name()?, path.index()?);
-    pool::with_named(&name, |pools| {
+    pool::with_named(name, |pools| {
         ensure(!pools.is_empty())?;
         if path.rest() == "count" {
             ensure(index.is_none())?;
@@ -66,11 +67,8 @@ fn by_name(mut path: Path<'_>, query: &Query) -> Outcome {
         };
         ensure(chosen.len() == 1 || chosen.len() > 1 && query.verb != Verb::READ)?;
         // Every pool is asked, and the first error is the result.
-        let outcomes: Vec<_> = chosen
-            .iter()
-            .map(|pool| pool.ctl(path.rest(), query))
-            .collect();
-        outcomes.into_iter().collect()
+        let ask = |pool: &&Pool| query.branch(|query| pool.ctl(path.rest(), query));
+        chosen.iter().map(ask).fold(Ok(()), Outcome::and)
     })
 }
 

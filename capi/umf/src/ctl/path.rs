@@ -1,11 +1,16 @@
 //! A cursor over a ctl path, whose `{}` components take the call's variadic arguments.
 
+use std::borrow::Cow;
+
 use super::Query;
 use super::query::number;
-use crate::ffi::Text;
+
 use crate::status::{Outcome, Required, Status};
 
 pub(super) const WILDCARD: &str = "{}";
+
+/// The names that have leaves below them, in UMF's paths and in ours.
+const GROUPS: [&str; 4] = ["stats", "params", "budget", "info"];
 
 pub struct Path<'a> {
     rest: &'a str,
@@ -38,13 +43,10 @@ impl<'a> Path<'a> {
         self.take_if(|first| first == name).is_some()
     }
 
-    pub fn name(&mut self) -> Outcome<String> {
+    pub fn name(&mut self) -> Outcome<&'a str> {
         match self.take_if(|_| true).ok_or(Status::INVALID_CTL_PATH)? {
-            // SAFETY: a wildcard in the place of a name is a string.
-            WILDCARD => Ok(unsafe { Text::from_pointer(self.query.next_pointer()?) }
-                .utf8()?
-                .to_owned()),
-            name => Ok(name.to_owned()),
+            WILDCARD => self.query.next_name(),
+            name => Ok(name),
         }
     }
 
@@ -71,11 +73,20 @@ impl<'a> Path<'a> {
     }
 
     /// The remaining names, joined by dots.
-    pub fn finish(mut self) -> Outcome<String> {
-        let mut names = vec![self.name()?];
+    pub fn finish(mut self) -> Outcome<Cow<'a, str>> {
+        let rest = self.rest;
+        let first = self.name()?;
+        if !rest.contains('{') && !rest.contains("..") {
+            return Ok(rest.into());
+        }
+        let mut names = vec![first];
         while !self.rest.is_empty() {
+            // In a path that is not ours, a wildcard's argument may be of any type.
+            if !GROUPS.contains(&first) {
+                return Err(Status::INVALID_CTL_PATH);
+            }
             names.push(self.name()?);
         }
-        Ok(names.join("."))
+        Ok(names.join(".").into())
     }
 }

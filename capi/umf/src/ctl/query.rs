@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 
 use usmpool::ctl::{Type, parse_size};
 
-use crate::ffi::{Buffer, Pointer, Text};
+use crate::export::guard;
+use crate::ffi::{Buffer, Pointer, State, Text};
 use crate::status::{Outcome, Required, Status, ensure};
 
 /// C's `va_list`. As a parameter it is passed by address.
@@ -16,17 +17,32 @@ pub struct VaList([u8; 0]);
 pub type ExtCtl<S = Pointer> =
     unsafe extern "C" fn(S, Source, Text, Pointer, usize, Verb, *mut VaList) -> Status;
 
+/// The state of a built-in table, which answers for the paths below its handle.
+pub trait Controlled {
+    fn answer(&self, path: &str, query: &Query) -> Outcome;
+}
+
+/// The `ext_ctl` entry of a built-in table.
+pub unsafe extern "C" fn ext_ctl<T: Controlled>(
+    state: State<T>,
+    source: Source,
+    path: Text,
+    arg: Pointer,
+    size: usize,
+    verb: Verb,
+    rest: *mut VaList,
+) -> Status {
+    // SAFETY: the caller's promise.
+    let query = unsafe { Query::new(source, verb, arg, size, rest) };
+    guard("ext_ctl", || state.get()?.answer(path.utf8()?, &query))
+}
+
 unsafe extern "C" {
     fn usmpool_next_pointer(rest: *mut VaList) -> Pointer;
     fn usmpool_next_index(rest: *mut VaList) -> u64;
-    fn usmpool_call_ext_ctl(
-        ext_ctl: ExtCtl,
-        state: Pointer,
-        source: Source,
-        path: Text,
-        arg: Pointer,
-        size: usize,
-        verb: Verb,
+    fn usmpool_with_copy(
+        use_it: unsafe extern "C" fn(Pointer, *mut VaList) -> Status,
+        context: Pointer,
         rest: *mut VaList,
         ...
     ) -> Status;
@@ -76,7 +92,7 @@ impl Query {
     ///
     /// For as long as the query lives, `arg` is null or has `size` bytes, and `rest` is null or holds
     /// an argument of the right type for each `{}` in the path.
-    pub unsafe fn new(
+    pub(super) unsafe fn new(
         source: Source,
         verb: Verb,
         arg: Pointer,
@@ -114,6 +130,17 @@ impl Query {
         Ok(unsafe { usmpool_next_pointer(self.variadics()?) })
     }
 
+    /// The next variadic argument, at a place where the path takes a name.
+    pub(super) fn next_name(&self) -> Outcome<&str> {
+        let name = self.next_pointer()?;
+        ensure(!name.is_null())?;
+        // SAFETY: the promise made to `new`.
+        unsafe { CStr::from_ptr(name.cast()) }
+            .to_str()
+            .ok()
+            .required()
+    }
+
     /// The next variadic argument, at a place where the path takes an index.
     pub(super) fn next_index(&self) -> Outcome<u64> {
         // SAFETY: the promise made to `new`.
@@ -128,6 +155,21 @@ impl Query {
         }
     }
 
+    /// Lends `use_it` the same query with its own copy of the variadic arguments, so that it consumes none.
+    pub fn branch<F: Fn(&Self) -> Outcome>(&self, use_it: F) -> Outcome {
+        unsafe extern "C" fn resume<F: Fn(&Query) -> Outcome>(
+            context: Pointer,
+            rest: *mut VaList,
+        ) -> Status {
+            // SAFETY: it is the pair below.
+            let (query, use_it) = unsafe { &*context.cast::<(&Query, F)>() };
+            guard("umfCtl", || use_it(&Query { rest, ..**query }))
+        }
+        let mut context = (self, use_it);
+        // SAFETY: the context outlives the call, and the list is as promised to `new`.
+        unsafe { usmpool_with_copy(resume::<F>, (&raw mut context).cast(), self.rest) }.ok()
+    }
+
     /// Passes the query to a table. It consumes none of the variadic arguments.
     ///
     /// # Safety
@@ -137,27 +179,11 @@ impl Query {
         let (Some(ext_ctl), Ok(path)) = (ext_ctl, CString::new(path)) else {
             return Err(Status::INVALID_CTL_PATH);
         };
-        let Self {
-            source,
-            verb,
-            arg,
-            size,
-            rest,
-        } = *self;
-        // SAFETY: the caller's promise, and the one made to `new`.
-        unsafe {
-            usmpool_call_ext_ctl(
-                ext_ctl,
-                state,
-                source,
-                Text::lend(&path),
-                arg,
-                size,
-                verb,
-                rest,
-            )
-        }
-        .ok()
+        let path = Text::lend(&path);
+        self.branch(|it| {
+            // SAFETY: the caller's promise, and the one made to `new`.
+            unsafe { ext_ctl(state, it.source, path, it.arg, it.size, it.verb, it.rest) }.ok()
+        })
     }
 
     /// Whether this is a read with room for a `T`.

@@ -10,12 +10,13 @@ use usmpool::{Address, Error, PoolHandle, ProviderHandle};
 use super::ops::Ops;
 use super::params::{Flavor, Params};
 use super::statistics;
-use crate::ctl::{Path, Query, Source, VaList, Verb};
+use crate::ctl::{Controlled, Path, Query, Verb, ext_ctl};
 use crate::export::guard;
-use crate::ffi::{Handle, Out, Pointer, State, Text, put, version};
+use crate::ffi::{Handle, Out, Pointer, State, Text, put};
 use crate::library::lock;
 use crate::provider::{Action, Provider};
 use crate::status::{Outcome, Required, Status, ensure};
+use crate::table::{Table, version};
 
 thread_local! {
     static LAST_ERROR: Cell<Status> = const { Cell::new(Status::SUCCESS) };
@@ -59,7 +60,7 @@ const fn table<const FLAVOR: usize>() -> Ops<Own> {
         free: Some(free),
         last_error: Some(last_error),
         name: Some(name::<FLAVOR>),
-        ctl: Some(ctl),
+        ctl: Some(ext_ctl),
         trim: Some(trim),
     }
 }
@@ -191,8 +192,10 @@ impl Builtin {
         };
         moved.map_err(|error| fail(&self.provider, Action::Allocate, &error))
     }
+}
 
-    fn ctl(&self, path: &str, query: &Query) -> Outcome {
+impl Controlled for Builtin {
+    fn answer(&self, path: &str, query: &Query) -> Outcome {
         let (mut path, trace) = (Path::new(path, query), lock(&self.params).trace);
         let built = || self.pool.get().ok_or(Status::INVALID_CTL_PATH);
         if path.skip("buckets") {
@@ -313,21 +316,6 @@ callbacks!(
             .trim(keep as u64)
             .map(drop)
             .map_err(|error| this.provider.explain(Action::Free, &error))
-    }
-
-    fn ctl(
-        state: Own,
-        source: Source,
-        path: Text,
-        arg: Pointer,
-        size: usize,
-        verb: Verb,
-        rest: *mut VaList,
-    ) -> Outcome {
-        // SAFETY: the caller's promise.
-        state.get()?.ctl(path.utf8()?, &unsafe {
-            Query::new(source, verb, arg, size, rest)
-        })
     }
 );
 

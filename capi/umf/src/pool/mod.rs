@@ -15,12 +15,13 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use usmpool::{Address, Owner, PoolHandle, ProviderHandle};
 
-use crate::ctl::{self, POOL_DEFAULTS, Path, Query, view};
+use crate::ctl::{self, Controlled, POOL_DEFAULTS, Path, Query, view};
 use crate::ffi::{Handle, Out, Pointer, Text, fetch, put};
 use crate::ipc::Consumer;
 use crate::library;
 use crate::provider::Provider;
 use crate::status::{Outcome, Required, Status, ensure};
+use crate::table::Table;
 use builtin::Builtin;
 use ops::Ops;
 use regions::Regions;
@@ -209,19 +210,19 @@ impl Pool {
 
     /// Our paths fill the gaps in a user's table.
     pub fn ctl(&self, path: &str, query: &Query) -> Outcome {
+        if let Some(builtin) = self.direct.get().and(self.builtin()) {
+            return builtin.answer(path, query);
+        }
         let mut common = Path::new(path, query);
-        if self.direct.get().is_none() && common.skip("stats") && common.rest() == "alloc_count" {
+        if common.skip("stats") && common.rest() == "alloc_count" {
             return query.reply(self.blocks.load(Relaxed));
         }
         match self.table_ctl(path, query) {
-            Err(Status::INVALID_CTL_PATH) if self.direct.get().is_none() => {
-                let pool = &self.regions()?.pool;
-                match &*Path::new(path, query).finish()? {
-                    "stats.alloc_count" => query.reply(self.blocks.load(Relaxed)),
-                    "stats.reserved_memory" => query.reply(pool.stats().held),
-                    ours => view(pool.ctl(), ours, query),
-                }
-            }
+            Err(Status::INVALID_CTL_PATH) => match &*Path::new(path, query).finish()? {
+                "stats.alloc_count" => query.reply(self.blocks.load(Relaxed)),
+                "stats.reserved_memory" => query.reply(self.regions()?.pool.stats().held),
+                ours => view(self.regions()?.pool.ctl(), ours, query),
+            },
             answer => answer,
         }
     }

@@ -3,9 +3,10 @@
 use std::mem::offset_of;
 
 use crate::ctl::ExtCtl;
-use crate::ffi::{Handle, Out, Pointer, State, Text, table_prefix, version, words_from};
+use crate::ffi::{Handle, Out, Pointer, State, Text};
 use crate::provider::Provider;
-use crate::status::{Outcome, Status, ensure};
+use crate::status::Status;
+use crate::table::{Table, version};
 
 /// A table whose state is an `S`: a `void *` in users' tables, and a [`State`] in ours.
 #[derive(Clone, Copy)]
@@ -35,27 +36,13 @@ impl<S> Ops<State<S>> {
     }
 }
 
-impl Ops {
-    /// Copies a table, reading no entry that its version lacks.
-    ///
-    /// # Safety
-    ///
-    /// `table` is null or a table of the version that it states.
-    pub unsafe fn read(table: *const Self) -> Outcome<Self> {
-        ensure(!table.is_null())?;
-        // SAFETY: every version starts with its number.
-        let length = match unsafe { table.cast::<u32>().read() } {
-            stated if stated <= version(0) => offset_of!(Self, trim),
-            stated if stated == version(1) => size_of::<Self>(),
-            _ => return Err(Status::NOT_SUPPORTED),
-        };
-        // SAFETY: that is the version's length, and every entry is optional.
-        Ok(unsafe { table_prefix(table, length) })
-    }
-
-    /// The addresses of its functions, to tell whether two tables are the same.
-    pub fn entries(&self) -> &[usize] {
-        // SAFETY: all that follows the version is nullable function pointers.
-        unsafe { words_from(self, offset_of!(Self, initialize)) }
+// SAFETY: see the struct.
+unsafe impl Table for Ops {
+    fn length_of(stated: u32) -> Option<usize> {
+        match stated {
+            _ if stated <= version(0) => Some(offset_of!(Self, trim)),
+            _ if stated == version(1) => Some(size_of::<Self>()),
+            _ => None,
+        }
     }
 }

@@ -11,10 +11,11 @@ use super::errors::{self, Action};
 use super::family::{Family, MEMORY_TYPES};
 use super::ops::Ops;
 use super::{DEFAULT_CACHE_LINE, cuda, host, level_zero};
-use crate::ctl::{Query, Source, VaList, Verb};
-use crate::ffi::{Out, Pointer, State, Text, address, list, put, version};
+use crate::ctl::{Controlled, Path, Query, Verb, ext_ctl};
+use crate::ffi::{Out, Pointer, State, Text, address, list, put};
 use crate::properties::{CONTEXT, DEVICE, POINTER_TYPE};
 use crate::status::{Outcome, Required, Status, ensure};
+use crate::table::{Table, version};
 
 const GPU_CACHE_LINE: usize = 128;
 /// A provider's IPC data starts with the allocation's size, which UMF's open is not told.
@@ -61,7 +62,7 @@ pub const fn table<P: Params>() -> Ops<Own> {
         ipc_put: Some(ipc_put),
         ipc_open: Some(ipc_open),
         ipc_close: Some(ipc_close),
-        ctl: Some(ctl),
+        ctl: Some(ext_ctl),
         property: Some(property),
         property_size: Some(property_size),
         cache_line_size: Some(cache_line_size),
@@ -164,6 +165,20 @@ impl Builtin {
                 _ => return Err(Status::INVALID_ARGUMENT),
             },
         )
+    }
+}
+
+impl Controlled for Builtin {
+    fn answer(&self, path: &str, query: &Query) -> Outcome {
+        match (&*Path::new(path, query).finish()?, self.level_zero()) {
+            ("post_initialize", _) => ensure(query.verb == Verb::RUN),
+            ("params.ipc_enabled", _) => query.reply(c_int::from(self.ipc().is_ok())),
+            ("params.use_import_export_for_IPC", Some(provider)) => match query.verb {
+                Verb::WRITE => query.int().map(|on| provider.set_dma_buf_export(on != 0)),
+                _ => query.reply(c_int::from(provider.dma_buf_export())),
+            },
+            (path, _) => self.direct.ctl(path, query),
+        }
     }
 }
 
@@ -354,28 +369,5 @@ callbacks!(
         // SAFETY: the caller's buffer has the length that `property_size` gives.
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), value.cast(), bytes.len()) };
         Ok(())
-    }
-
-    fn ctl(
-        state: Own,
-        source: Source,
-        path: Text,
-        arg: Pointer,
-        size: usize,
-        verb: Verb,
-        rest: *mut VaList,
-    ) -> Outcome {
-        let this = state.get()?;
-        // SAFETY: the caller's promise.
-        let query = unsafe { Query::new(source, verb, arg, size, rest) };
-        match (path.utf8()?, this.level_zero()) {
-            ("post_initialize", _) => ensure(verb == Verb::RUN),
-            ("params.ipc_enabled", _) => query.reply(c_int::from(this.ipc().is_ok())),
-            ("params.use_import_export_for_IPC", Some(provider)) => match verb {
-                Verb::WRITE => query.int().map(|on| provider.set_dma_buf_export(on != 0)),
-                _ => query.reply(c_int::from(provider.dma_buf_export())),
-            },
-            (path, _) => this.direct.ctl(path, &query),
-        }
     }
 );

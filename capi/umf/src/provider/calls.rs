@@ -6,6 +6,7 @@ use super::Provider;
 use super::ops::{Ops, call};
 use crate::ffi::{Handle, Out, Pointer, Text, put};
 use crate::status::{Outcome, Required, ensure};
+use crate::table::Table;
 
 /// The body of an export that checks its arguments, and then calls the table.
 macro_rules! forward {

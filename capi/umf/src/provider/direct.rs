@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Mutex;
 
-use usmpool::ctl::Node;
 use usmpool::{Address, Error, ErrorKind, ProviderHandle, Range, Result};
 
-use crate::ctl::{Path, Query, Verb, view};
+use crate::ctl::{Query, Verb, view};
 use crate::ffi::Pointer;
 use crate::library::lock;
 use crate::status::{Outcome, ensure};
@@ -121,16 +120,15 @@ impl Direct {
         Ok(())
     }
 
-    /// UMF's statistics, and every path of usmpool's.
+    /// UMF's statistics, and every path of usmpool's. The path has no wildcards.
     pub fn ctl(&self, path: &str, query: &Query) -> Outcome {
-        let node: &dyn Node = self.memory.ctl();
-        match &*Path::new(path, query).finish()? {
+        match path {
             "stats.allocated_memory" => query.reply(self.memory.stats().allocated),
             "stats.peak_memory" => query.reply(self.memory.stats().peak),
             "stats.peak_memory.reset" => {
                 ensure(query.verb == Verb::RUN).map(|()| self.memory.reset_peak())
             }
-            ours => view(node, ours, query),
+            ours => view(self.memory.ctl(), ours, query),
         }
     }
 }

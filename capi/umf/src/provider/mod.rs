@@ -53,11 +53,12 @@ pub use errors::Action;
 pub use host::{Share, open_os_memory, partitions};
 use ops::{Instance, Ops, call};
 
-use crate::ctl::{PROVIDER_DEFAULTS, Query};
-use crate::ffi::{Pointer, Text, fetch, version};
+use crate::ctl::{Controlled, PROVIDER_DEFAULTS, Path, Query};
+use crate::ffi::{Pointer, Text, fetch};
 use crate::library;
 use crate::pool::Pool;
 use crate::status::{Outcome, Required, Status};
+use crate::table::version;
 use builtin::Builtin;
 use direct::Direct;
 
@@ -283,10 +284,15 @@ impl Provider {
 
     /// Our paths fill the gaps in a user's table, whatever code it has for a path that it lacks.
     pub fn ctl(&self, path: &str, query: &Query) -> Outcome {
+        if let Some(builtin) = self.builtin() {
+            return builtin.answer(path, query);
+        }
         self.table_ctl(path, query).or_else(|refusal| {
-            match self.plugin().map(|direct| direct.ctl(path, query)) {
-                None | Some(Err(Status::INVALID_CTL_PATH)) => Err(refusal),
-                Some(ours) => ours,
+            let direct = self.plugin().ok_or(refusal)?;
+            let path = Path::new(path, query).finish();
+            match path.and_then(|path| direct.ctl(&path, query)) {
+                Err(Status::INVALID_CTL_PATH) => Err(refusal),
+                ours => ours,
             }
         })
     }

@@ -4,8 +4,9 @@ use std::ffi::c_int;
 use std::mem::offset_of;
 
 use crate::ctl::ExtCtl;
-use crate::ffi::{Out, Pointer, State, Text, table_prefix, version};
-use crate::status::{Outcome, Status, ensure};
+use crate::ffi::{Out, Pointer, State, Text, fetch};
+use crate::status::{Outcome, Required, Status, ensure};
+use crate::table::{Table, version};
 
 /// A table whose state is an `S`: a `void *` in users' tables, and a [`State`] in ours.
 #[derive(Clone, Copy)]
@@ -45,33 +46,19 @@ impl<S> Ops<State<S>> {
     }
 }
 
+// SAFETY: see the struct.
+unsafe impl Table for Ops {
+    fn length_of(stated: u32) -> Option<usize> {
+        match stated {
+            _ if stated == 0 || stated == version(0) => Some(offset_of!(Self, property)),
+            _ if stated == version(1) => Some(offset_of!(Self, cache_line_size)),
+            _ if stated == version(2) => Some(size_of::<Self>()),
+            _ => None,
+        }
+    }
+}
+
 impl Ops {
-    /// The addresses of its functions, to tell whether two tables are the same.
-    pub fn entries(&self) -> &[usize] {
-        // SAFETY: all that follows the version is nullable function pointers.
-        unsafe { crate::ffi::words_from(self, offset_of!(Self, initialize)) }
-    }
-
-    /// Copies and checks a table, reading no entry that its version lacks.
-    ///
-    /// # Safety
-    ///
-    /// `table` is null or a table of the version that it states.
-    pub unsafe fn read(table: *const Self) -> Outcome<Self> {
-        ensure(!table.is_null())?;
-        // SAFETY: every version starts with its number.
-        let length = match unsafe { table.cast::<u32>().read() } {
-            stated if stated == 0 || stated == version(0) => offset_of!(Self, property),
-            stated if stated == version(1) => offset_of!(Self, cache_line_size),
-            stated if stated == version(2) => size_of::<Self>(),
-            _ => return Err(Status::NOT_SUPPORTED),
-        };
-        // SAFETY: that is the version's length, and every entry is optional.
-        let ops = unsafe { table_prefix(table, length) };
-        ensure(ops.is_complete())?;
-        Ok(ops)
-    }
-
     fn is_complete(&self) -> bool {
         macro_rules! present {
             ($($entry:ident),*) => { [$(self.$entry.is_some()),*] };
@@ -124,8 +111,9 @@ impl Instance {
     ///
     /// `params` is what the table's `initialize` takes.
     pub unsafe fn new(ops: Ops, params: Pointer) -> Outcome<Self> {
-        let initialize = ops.initialize.ok_or(Status::INVALID_ARGUMENT)?;
-        let state = crate::ffi::fetch(std::ptr::null_mut(), |out| {
+        ensure(ops.is_complete())?;
+        let initialize = ops.initialize.required()?;
+        let state = fetch(std::ptr::null_mut(), |out| {
             // SAFETY: the caller's promise.
             unsafe { initialize(params, out) }.ok()
         })?;

@@ -6,10 +6,11 @@ use std::sync::Arc;
 
 use super::ops::{Instance, Ops, call};
 use super::{Action, Origin, Provider};
-use crate::ctl::{Query, Source, VaList, Verb};
-use crate::ffi::{Out, Pointer, State, Text, address, put, version};
+use crate::ctl::{Controlled, Query, ext_ctl};
+use crate::ffi::{Out, Pointer, State, Text, address, put};
 use crate::pool::Pool;
 use crate::status::Outcome;
+use crate::table::version;
 
 type Own = State<Pool>;
 
@@ -32,7 +33,7 @@ static OPS: Ops<Own> = Ops {
     ipc_put: Some(ipc_put),
     ipc_open: Some(ipc_open),
     ipc_close: Some(ipc_close),
-    ctl: Some(ctl),
+    ctl: Some(ext_ctl),
     property: Some(property),
     property_size: Some(property_size),
     cache_line_size: Some(cache_line_size),
@@ -44,6 +45,13 @@ impl Provider {
         let instance =
             Instance::borrowed(*OPS.erased(), std::ptr::from_ref(pool).cast_mut().cast());
         Self::new(Origin::Tracking, Arc::new(instance))
+    }
+}
+
+/// As the state of this table, a pool answers for its provider.
+impl Controlled for Pool {
+    fn answer(&self, path: &str, query: &Query) -> Outcome {
+        self.provider.ctl(path, query)
     }
 }
 
@@ -121,20 +129,5 @@ callbacks!(
 
     fn cache_line_size(state: Own, out: Out<'_, usize>) -> Outcome {
         put(out, || state.get()?.provider.cache_line_size())
-    }
-
-    fn ctl(
-        state: Own,
-        source: Source,
-        path: Text,
-        arg: Pointer,
-        size: usize,
-        verb: Verb,
-        rest: *mut VaList,
-    ) -> Outcome {
-        // SAFETY: the caller's promise.
-        state.get()?.provider.ctl(path.utf8()?, &unsafe {
-            Query::new(source, verb, arg, size, rest)
-        })
     }
 );
