@@ -195,6 +195,25 @@ static void a_part_of_a_mapping_is_not_freed(void) {
     MUST(umfMemoryProviderDestroy(provider));
 }
 
+static void jemallocs_arenas_are_lanes(void) {
+    size_t bounds[3];
+    provider_t provider = private_memory();
+    pool_t pool;
+    void *params;
+    MUST(umfJemallocPoolParamsCreate(&params));
+    for (size_t arenas = 0; arenas < COUNT(bounds); arenas++) {
+        MUST(umfJemallocPoolParamsSetNumArenas(params, arenas));
+        MUST(umfPoolCreate(umfJemallocPoolOps(), provider, params, 0, &pool));
+        MUST(umfCtlGet("umf.pool.by_handle.{}.thread_cache_bound", &bounds[arenas], sizeof *bounds, pool));
+        MUST(umfPoolDestroy(pool));
+    }
+    MUST(umfJemallocPoolParamsSetNumArenas(params, SIZE_MAX));
+    FAILS(umfPoolCreate(umfJemallocPoolOps(), provider, params, 0, &pool), INVALID_ARGUMENT);
+    MUST(umfJemallocPoolParamsDestroy(params));
+    MUST(umfMemoryProviderDestroy(provider));
+    CHECK(bounds[1] < bounds[2] && bounds[2] < bounds[0]);
+}
+
 static void a_memspace_makes_a_pool(void) {
     umf_mempolicy_handle_t policy;
     pool_t pool;
@@ -230,6 +249,7 @@ int main(int argc, char **argv) {
     RUN(memory_that_may_be_a_devices_is_never_touched);
     RUN(a_provider_outlasts_its_handle_while_a_pool_needs_it);
     RUN(a_part_of_a_mapping_is_not_freed);
+    RUN(jemallocs_arenas_are_lanes);
     RUN(a_memspace_makes_a_pool);
     RUN(the_last_teardown_forgets_the_defaults);
     return 0;

@@ -28,6 +28,8 @@ typedef umf_memory_provider_handle_t provider_t;
 
 // Intel's package has no jemalloc pool, and so lacks its header.
 const umf_memory_pool_ops_t *umfJemallocPoolOps(void);
+umf_result_t umfJemallocPoolParamsCreate(void **params), umfJemallocPoolParamsDestroy(void *params);
+umf_result_t umfJemallocPoolParamsSetNumArenas(void *params, size_t count);
 
 static inline provider_t provider_from(const umf_memory_provider_ops_t *ops, const void *params) {
     provider_t provider;

@@ -31,7 +31,9 @@ impl<'a> Path<'a> {
     }
 
     fn take_if(&mut self, wanted: impl FnOnce(&str) -> bool) -> Option<&'a str> {
-        let (first, rest) = self.rest.split_once('.').unwrap_or((self.rest, ""));
+        // For so few bytes, a plain loop is much quicker than `split_once`.
+        let end = self.rest.bytes().position(|byte| byte == b'.');
+        let (first, rest) = self.rest.split_at(end.unwrap_or(self.rest.len()));
         (!first.is_empty() && wanted(first)).then(|| {
             self.rest = rest.trim_start_matches('.');
             first
@@ -76,7 +78,7 @@ impl<'a> Path<'a> {
     pub fn finish(mut self) -> Outcome<Cow<'a, str>> {
         let rest = self.rest;
         let first = self.name()?;
-        if !rest.contains('{') && !rest.contains("..") {
+        if !rest.contains(WILDCARD) && !rest.contains("..") {
             return Ok(rest.into());
         }
         let mut names = vec![first];

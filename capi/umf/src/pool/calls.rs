@@ -12,21 +12,34 @@ use crate::provider::Action;
 use crate::status::{Outcome, Required, Status};
 
 impl Pool {
-    /// What `allocate` makes of the usmpool pool in `direct`, if there is one and any bytes are asked for.
+    /// Allocates from `direct`, if there is such a pool. usmpool refuses zero bytes, and the table knows
+    /// what UMF makes of them.
     #[inline(always)]
-    fn directly(
+    fn allocate(
         &self,
         direct: Option<&PoolHandle>,
         size: usize,
-        allocate: impl FnOnce(&PoolHandle, u64) -> usmpool::Result<Address>,
-    ) -> Option<Pointer> {
-        let block = allocate(direct.filter(|_| size != 0)?, size as u64);
-        Some(block.map_or_else(|error| self.allocation_refused(error), Address::as_ptr))
+        directly: impl FnOnce(&PoolHandle, u64) -> usmpool::Result<Address>,
+        through_table: impl FnOnce() -> Pointer,
+    ) -> Pointer {
+        match direct.map(|pool| directly(pool, size as u64)) {
+            Some(Ok(block)) => block.as_ptr(),
+            Some(Err(error)) => self.allocation_refused(error, size, through_table),
+            None => through_table(),
+        }
     }
 
     #[cold]
     #[inline(never)]
-    fn allocation_refused(&self, error: Error) -> Pointer {
+    fn allocation_refused(
+        &self,
+        error: Error,
+        size: usize,
+        through_table: impl FnOnce() -> Pointer,
+    ) -> Pointer {
+        if size == 0 {
+            return through_table();
+        }
         builtin::fail(&self.provider, Action::Allocate, &error);
         null_mut()
     }
@@ -104,50 +117,57 @@ impl Pool {
 export!(
     fn umfPoolMalloc(pool: Handle<'_, Pool>, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        let allocate = |direct: &PoolHandle, size| direct.allocate_raw(size, 0);
-        pool.directly(pool.direct.get(), size, allocate)
-            .unwrap_or_else(|| {
-                // SAFETY: the state is live.
-                pool.counted(pool.ops.malloc, move |entry, state| unsafe {
-                    entry(state, size)
-                })
+        let directly = |direct: &PoolHandle, size| direct.allocate_raw(size, 0);
+        pool.allocate(pool.direct.get(), size, directly, move || {
+            // SAFETY: the state is live.
+            pool.counted(pool.ops.malloc, move |entry, state| unsafe {
+                entry(state, size)
             })
+        })
     }
 
     fn umfPoolAlignedMalloc(pool: Handle<'_, Pool>, size: usize, align: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        let allocate = |direct: &PoolHandle, size| direct.allocate_raw(size, align as u64);
-        pool.directly(pool.direct.get(), size, allocate)
-            .unwrap_or_else(|| {
-                // SAFETY: the state is live.
-                pool.counted(pool.ops.aligned_malloc, move |entry, state| unsafe {
-                    entry(state, size, align)
-                })
+        let directly = |direct: &PoolHandle, size| direct.allocate_raw(size, align as u64);
+        pool.allocate(pool.direct.get(), size, directly, move || {
+            // SAFETY: the state is live.
+            pool.counted(pool.ops.aligned_malloc, move |entry, state| unsafe {
+                entry(state, size, align)
             })
+        })
     }
 
     fn umfPoolCalloc(pool: Handle<'_, Pool>, count: usize, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
-        let allocate = |direct: &PoolHandle, size| direct.allocate_zeroed_raw(size, 0);
-        pool.directly(pool.touchable.get(), count.saturating_mul(size), allocate)
-            .unwrap_or_else(|| {
+        let directly = |direct: &PoolHandle, size| direct.allocate_zeroed_raw(size, 0);
+        pool.allocate(
+            pool.touchable.get(),
+            count.saturating_mul(size),
+            directly,
+            move || {
                 // SAFETY: the state is live.
                 pool.counted(pool.ops.calloc, move |entry, state| unsafe {
                     entry(state, count, size)
                 })
-            })
+            },
+        )
     }
 
     fn umfPoolRealloc(pool: Handle<'_, Pool>, block: Pointer, size: usize) -> Pointer {
         let Some(pool) = pool else { return null_mut() };
         // SAFETY: the caller's promise.
         unsafe {
-            let moved = Address::from_ptr(block).and_then(|block| {
-                pool.directly(pool.touchable.get(), size, |direct, size| {
-                    direct.reallocate(block, size)
-                })
-            });
-            moved.unwrap_or_else(|| pool.reallocate_through_table(block, size))
+            let through_table = move || pool.reallocate_through_table(block, size);
+            let Some(block) = Address::from_ptr(block) else {
+                return through_table();
+            };
+            let directly = |direct: &PoolHandle, size| direct.reallocate(block, size);
+            pool.allocate(
+                pool.touchable.get().filter(|_| size != 0),
+                size,
+                directly,
+                through_table,
+            )
         }
     }
 

@@ -6,7 +6,8 @@ use std::sync::{Arc, LazyLock};
 
 use usmpool::ctl::{Choice, Mount, Table};
 use usmpool::{
-    ArenaParams, DisjointParams, PoolBuilder, PoolHandle, ProviderHandle, Result, SharedLimit,
+    ArenaParams, DisjointParams, Error, ErrorKind, PoolBuilder, PoolHandle, ProviderHandle, Result,
+    SharedLimit,
 };
 
 use crate::ctl::{Query, Verb};
@@ -16,6 +17,9 @@ use crate::status::{Outcome, Required, Status, ensure};
 
 /// What `malloc` promises.
 const MALLOC_ALIGNMENT: u64 = 16;
+
+/// jemalloc's limit, which UMF checks when it creates the pool.
+const MOST_ARENAS: u64 = 4095;
 
 static ALL_ARENAS: AtomicBool = AtomicBool::new(false);
 
@@ -63,6 +67,7 @@ pub struct Params {
     disjoint: DisjointParams,
     granularity: Option<u64>,
     keep_all: bool,
+    lanes: Option<u64>,
 }
 
 impl Params {
@@ -75,6 +80,10 @@ impl Params {
         memory: &ProviderHandle,
     ) -> Result<PoolHandle> {
         usmpool::ctl::load_environment()?;
+        if self.lanes > Some(MOST_ARENAS) {
+            let message = format_args!("a jemalloc pool has at most {MOST_ARENAS} arenas");
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
         let line = provider
             .cache_line_size()
             .ok()
@@ -101,6 +110,7 @@ impl Params {
                     min_block,
                     region_size: self.granularity,
                     keep_regions: self.keep_all,
+                    lanes: self.lanes,
                     ..arena
                 })
             }
@@ -265,8 +275,10 @@ export!(
         rename(params, name)
     }
 
-    // jemalloc's arenas keep threads apart. An arena pool does that by itself, for any number of them.
-    fn umfJemallocPoolParamsSetNumArenas(params: Option<&mut Params>, _count: usize) -> Outcome {
-        params.required().map(drop)
+    // jemalloc spreads threads over its arenas, as an arena pool does over its lanes. Zero is the default.
+    fn umfJemallocPoolParamsSetNumArenas(params: Option<&mut Params>, count: usize) -> Outcome {
+        edit(params, |params| {
+            params.lanes = (count != 0).then_some(count as u64)
+        })
     }
 );
