@@ -96,7 +96,11 @@ impl Placement {
     }
 
     /// Binds the pages of a new allocation.
+    #[inline]
     pub fn apply(&self, address: Address, size: u64) -> Result<()> {
+        if let Mempolicy::Default = self.policy {
+            return Ok(());
+        }
         let page = os::page_size();
         self.for_each_run(size.div_ceil(page), |(pages, binding, nodes)| {
             numa::bind(

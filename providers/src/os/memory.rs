@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ptr::null_mut;
+use std::sync::LazyLock;
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
@@ -72,7 +73,9 @@ pub enum Source<'a> {
 /// The size of a page in bytes.
 #[inline]
 pub fn page_size() -> u64 {
-    rustix::param::page_size() as u64
+    // Each call of rustix's goes through `sysconf`.
+    static SIZE: LazyLock<u64> = LazyLock::new(|| rustix::param::page_size() as u64);
+    *SIZE
 }
 
 /// The machine's memory and swap, in bytes.
