@@ -14,6 +14,8 @@ use crate::{Range, Sweep};
 
 /// Large regions are a multiple of this, the large page of GPUs and hosts.
 const LARGE_PAGE: u64 = 2 << 20;
+/// Growth leaves smaller idle regions alone, since each would cost two driver calls and save little.
+const WORTH_RELEASING: u64 = 64 << 10;
 
 impl Contents {
     pub fn adopt(&mut self, region: RegionSpan, area: u32) {
@@ -112,7 +114,10 @@ impl Store {
             && !(would_wait || self.params.keep_regions || self.backing.is_frozen())
         {
             let waits = request.ordered && provider.free_policy() == FreePolicy::Blocking;
-            idle = contents.detach(|area| !(area.reserved || waits && area.unvouched));
+            let stays = |area: &Area| {
+                area.size < WORTH_RELEASING || area.reserved || waits && area.unvouched
+            };
+            idle = contents.detach(|area| !stays(area));
             contents.policy.released(idle.len() as u64);
         }
         drop(contents);

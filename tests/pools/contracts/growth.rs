@@ -40,6 +40,16 @@ fn a_large_block_that_moves_to_grow_can_double_where_it_lands() {
 }
 
 #[test]
+fn growth_leaves_small_idle_regions_alone() {
+    let bench = ARENA.on(GIB);
+    let pool = bench.pool_with(|builder| builder.config("params.whole_allocations=true"));
+    churn(&pool, 100, KIB);
+    churn(&pool, 1, 64 * KIB);
+    churn(&pool, 1, MIB);
+    assert_eq!(pool.stats().held, 100 * KIB + MIB);
+}
+
+#[test]
 fn idle_regions_go_before_the_pool_passes_its_peak_unless_they_are_kept_or_reserved() {
     for (config, reserves, held) in [
         ("", false, 20),
