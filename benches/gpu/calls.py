@@ -8,7 +8,7 @@ import contextlib
 import importlib
 import itertools
 import timeit
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from functools import cache, partial
 from statistics import median
 from typing import Any
@@ -17,7 +17,7 @@ from allocators import print_table
 
 LIBRARIES = ["torch", "cupy"]
 SIZES = [1 << 10, 1 << 20, 1 << 28]
-CALLS = 5_000
+CALLS = 3_000
 ROUNDS = 29
 
 
@@ -50,6 +50,8 @@ def compare(library: str) -> list[list[str]]:
         ProcessPoolExecutor(1) as own,
         ProcessPoolExecutor(1, initializer=install, initargs=(library,)) as ours,
     ):
+        # The first call loads the library and starts the driver, so both make it at once.
+        wait([each.submit(measure, library, "default", 1) for each in (own, ours)])
         for stream, size in itertools.product(["default", "other"], SIZES):
             rounds = [
                 [each.submit(measure, library, stream, size).result() for each in (own, ours)]
