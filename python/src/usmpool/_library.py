@@ -49,7 +49,8 @@ def encode(text: str) -> bytes:
     """Return `text` for C, which would take a zero byte for its end."""
     if "\0" in text:
         raise Error(f"{text[:120]!r} holds a zero byte", Status.INVALID_ARGUMENT)
-    return text.encode()
+    # A saved file's byte order mark would be part of a key, once the hooks' defaults come first.
+    return text.removeprefix("\ufeff").encode()
 
 
 def last_error(status: int) -> Error:

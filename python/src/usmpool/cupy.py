@@ -26,8 +26,8 @@ def _open(index: int) -> int:
     """Return a device's pool. It opens on first use, so that no other device gets a context."""
     with _opening:
         if index not in _pools:
-            config = f"provider=cuda:{index};name=cupy{index};{_installed_config}"
-            opened = _library.pool_open(encode(config))
+            defaults = f"provider=cuda:{index};name=cupy{index};"
+            opened = _library.pool_open(encode(defaults) + encode(_installed_config or ""))
             # The peer access that CuPy turns on does not extend to mapped memory.
             for other_index, other in _pools.items():
                 if cupy.cuda.runtime.deviceCanAccessPeer(other_index, index):

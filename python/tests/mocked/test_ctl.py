@@ -55,3 +55,11 @@ def test_constants_agree_with_the_header():
     transient = re.search(r"#define USMPOOL_STREAM_TRANSIENT (\d+)", header)[1]
     hook = (root / "python/cupy-hook/src/library.rs").read_text()
     assert f"const STREAM_TRANSIENT: u32 = {transient};" in hook
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_settings_may_come_from_a_saved_file(run_fresh, library):
+    saved = "\ufeffprovider=sim\r\n# the cap\r\nlimit = 1G\r\n"
+    use = f"hook.install({saved!a}); print(hook.pool().ctl('limit'))"
+    result = run_fresh(f"import usmpool.{library} as hook; {use}")
+    assert (result.stdout, result.stderr) == (f"{2**30}\n", "")
