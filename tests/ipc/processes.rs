@@ -72,16 +72,21 @@ fn named_shared_memory() {
     exchange(|_| ProviderHandle::new(shared_memory(Some(name.clone()))).unwrap());
 }
 
+fn file_in(directory: &Path) -> ProviderHandle {
+    fs::create_dir_all(directory).unwrap();
+    let path = directory.join("memory");
+    let file = FileMemory::file(path, Protection::READ_WRITE, Visibility::Shared);
+    ProviderHandle::new(file.unwrap()).unwrap()
+}
+
 #[test]
 fn a_file() {
-    exchange(|directory| {
-        let file = FileMemory::file(
-            directory.join("memory"),
-            Protection::READ_WRITE,
-            Visibility::Shared,
-        );
-        ProviderHandle::new(file.unwrap()).unwrap()
-    });
+    exchange(file_in);
+}
+
+#[test]
+fn a_file_whose_path_is_longer_than_a_handle() {
+    exchange(|directory| file_in(&directory.join("folder/".repeat(100))));
 }
 
 #[test]

@@ -11,6 +11,10 @@ use crate::{Address, Ipc, Result};
 /// The numbers ahead of the path: the file's identity, offset, size, writability and the path's length.
 const FIELDS: usize = 6;
 const HEADER: usize = FIELDS * size_of::<u64>();
+/// The room for the path: enough for `/dev/shm/` and the longest name. It is fixed, because C callers
+/// pass a handle without its length, and short, because every open checks all of it.
+const MAX_PATH: usize = 272;
+const HANDLE_SIZE: usize = HEADER + MAX_PATH;
 
 /// An open file, and how another process finds it.
 #[derive(Debug)]
@@ -32,8 +36,6 @@ impl NamedFile {
 /// One provider's rules for handles.
 #[derive(Debug)]
 pub struct Handles {
-    /// The room for the path. It is fixed, because C callers pass a handle without its length.
-    pub max_path: usize,
     /// What a mapping's offset and length must be multiples of.
     pub granule: u64,
     /// The most that an opened mapping allows.
@@ -43,18 +45,12 @@ pub struct Handles {
 }
 
 impl Handles {
-    fn size(&self) -> usize {
-        HEADER + self.max_path
-    }
-
-    pub fn encode(&self, named: &NamedFile, offset: u64, size: u64) -> Result<Vec<u8>> {
-        let path = file::path_to_bytes(&named.path);
-        if path.len() > self.max_path {
-            return Err(invalid(format_args!(
-                "{:?} is too long a path for a handle",
-                named.path
-            )));
-        }
+    pub fn encode(&self, named: &NamedFile, offset: u64, size: u64) -> Vec<u8> {
+        let path = match named.path.as_os_str().len() {
+            ..=MAX_PATH => &named.path,
+            _ => &file::path_while_open(&named.file),
+        };
+        let path = file::path_to_bytes(path);
         let [system, inode] = named.facts.identity;
         let fields: [u64; FIELDS] = [
             system,
@@ -65,8 +61,8 @@ impl Handles {
             path.len() as u64,
         ];
         let mut handle = [fields.map(u64::to_le_bytes).as_flattened(), path].concat();
-        handle.resize(self.size(), 0);
-        Ok(handle)
+        handle.resize(HANDLE_SIZE, 0);
+        handle
     }
 
     /// Maps the first `size` bytes of what `handle` names, if all of it exists.
@@ -133,7 +129,7 @@ pub trait FileBacked: Send + Sync {
 
 impl<T: FileBacked> Ipc for T {
     fn handle_size(&self) -> usize {
-        self.handles().size()
+        HANDLE_SIZE
     }
 
     fn export(&self, address: Address, size: u64) -> Result<Vec<u8>> {

@@ -172,7 +172,6 @@ impl Mapped {
         Self {
             named,
             handles: Handles {
-                max_path: file::MAX_PATH,
                 granule,
                 protection,
                 only_in_memory: false,
@@ -280,7 +279,8 @@ impl FileBacked for Mapped {
         let mut state = lock(&self.state);
         state.extents.check_covered(address, size)?;
         let (window, within) = state.window_of(address, size)?;
-        self.handles
-            .encode(&self.named, window.offset + within, size)
+        Ok(self
+            .handles
+            .encode(&self.named, window.offset + within, size))
     }
 }

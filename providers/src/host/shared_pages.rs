@@ -9,9 +9,6 @@ use crate::os::file::{self, Access};
 use crate::os::{self, Source};
 use crate::{Address, Error, ErrorKind, Result};
 
-/// Enough for `/dev/shm/` and the longest name.
-const MAX_PATH: usize = 272;
-
 /// A file in memory. Only the process that made it grows, empties or removes it, so that the child
 /// of a `fork` leaves its parent's data alone.
 #[derive(Debug)]
@@ -79,7 +76,6 @@ impl SharedPages {
         };
         Ok(Self {
             handles: Handles {
-                max_path: MAX_PATH,
                 granule: os::page_size(),
                 protection,
                 only_in_memory: true,
@@ -189,7 +185,8 @@ impl FileBacked for SharedPages {
 
     fn handle_of(&self, address: Address, size: u64) -> Result<Vec<u8>> {
         let place = lock(&self.state).place(address, size)?;
-        self.handles
-            .encode(&place.segment.named, place.offset, size)
+        Ok(self
+            .handles
+            .encode(&place.segment.named, place.offset, size))
     }
 }

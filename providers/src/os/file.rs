@@ -14,9 +14,6 @@ use rustix::process::{Resource, getrlimit};
 use super::{failed, failed_io, process_id};
 use crate::{Error, ErrorKind, Result};
 
-/// The longest path, in bytes.
-pub const MAX_PATH: usize = libc::PATH_MAX as usize;
-
 /// How to open a file.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -113,8 +110,14 @@ pub fn path_from_bytes(bytes: &[u8]) -> &Path {
 pub fn anonymous() -> Result<(File, PathBuf)> {
     let descriptor = memfd_create("usmpool", MemfdFlags::CLOEXEC)
         .map_err(|errno| failed("memfd_create", errno, "creating shared memory"))?;
-    let path = format!("/proc/{}/fd/{}", process_id(), descriptor.as_raw_fd());
-    Ok((descriptor.into(), path.into()))
+    let file = descriptor.into();
+    let path = path_while_open(&file);
+    Ok((file, path))
+}
+
+/// Where another process finds `file`, for as long as this one has it open.
+pub fn path_while_open(file: &File) -> PathBuf {
+    format!("/proc/{}/fd/{}", process_id(), file.as_raw_fd()).into()
 }
 
 /// Where the shared-memory object `name` lives.
