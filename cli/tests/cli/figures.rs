@@ -16,7 +16,7 @@ const NAMES: [&str; 6] = [
     "resnet-train",
 ];
 
-static TRACES: LazyLock<[Trace; 6]> =
+pub static TRACES: LazyLock<[Trace; 6]> =
     LazyLock::new(|| NAMES.map(|name| Trace::open(bundled(name)).unwrap()));
 
 fn passes(replay: &Replay<'_>, trace: &Trace) -> Vec<Pass> {

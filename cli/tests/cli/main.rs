@@ -5,4 +5,5 @@ mod figures;
 mod readers;
 mod recording;
 mod report;
+mod streams;
 mod support;

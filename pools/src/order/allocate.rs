@@ -11,6 +11,10 @@ use crate::front::Front;
 use crate::heap::{CLEAN, Label};
 use crate::recovery::Need;
 
+/// A stream that sees only its own frees places blocks badly, and plain allocations can't be moved to mend
+/// that. So for a while after the heap grows, it learns of the others' first. A steady job asks nothing.
+const LOOKS_PER_GROWTH: u32 = 256;
+
 /// A block, and the events that its user must wait for.
 pub(super) type Ordered = (Address, Vec<EventHandle>);
 
@@ -102,7 +106,8 @@ impl Front {
     ) -> Option<Address> {
         let (heap, request) = self.heap_request(size, align)?;
         let book = self.book.lock();
-        let label = (self.ready_label(&book, stream)).filter(|_| book.limbo.is_empty())?;
+        let label = (self.ready_label(&book, stream))
+            .filter(|_| book.limbo.is_empty() && !book.looks_before(size))?;
         let block = heap.reuse(&request.ordered(label))?;
         drop(book);
         self.backing.note_allocated(block.size);
@@ -220,6 +225,7 @@ impl Front {
                 .filter(|&address| self.pool.unpark(address).is_ok())
                 .or_else(|| self.reuse_kept(order));
         };
+        self.look_if_growing(order);
         let block = heap.reuse(&request).or_else(|| {
             self.refresh(order.stream);
             self.collect(ordered);
@@ -229,6 +235,16 @@ impl Front {
         })?;
         self.backing.note_allocated(block.size);
         Some(block.address)
+    }
+
+    fn look_if_growing(&self, order: Order<'_>) {
+        let mut book = self.book.lock();
+        if order.own != CLEAN && book.looks_before(order.size) {
+            book.looks -= 1;
+            drop(book);
+            self.refresh(order.stream);
+            self.clean(CLEAN);
+        }
     }
 
     fn reuse_kept(&self, order: Order<'_>) -> Option<Address> {
@@ -249,6 +265,14 @@ impl Front {
         let held = heap
             .reuse(&request)
             .or_else(|| Some(heap.gather(&request, |_| false)?.0));
+        if held.is_none() && !heap.moves_chunks() {
+            let mut book = self.book.lock();
+            book.looks = if book.timelines.len() > 1 {
+                LOOKS_PER_GROWTH
+            } else {
+                0
+            };
+        }
         let block = match held.map_or_else(|| heap.grow(&request), Ok) {
             // The pool's other heaps may have room.
             Err(error) if request.exact && error.is_out_of_memory() => {

@@ -16,6 +16,9 @@ use crate::heap::{Label, Mark};
 /// How many streams may have work pending on one pool at a time.
 pub const MAX_STREAMS: usize = 4096;
 
+/// A smaller block can't waste enough to pay for asking the driver.
+const WORTH_A_LOOK: u64 = 1 << 20;
+
 /// Something that has to happen before a block is free.
 #[derive(Clone)]
 pub(super) enum Wait {
@@ -63,6 +66,8 @@ pub(crate) struct Book {
     pub(super) kept: Stash,
     pub(super) watched: HashMap<Address, Watch>,
     pub(super) captures: HashMap<u64, CaptureState>,
+    /// How many more large allocations ask the streams how far they are before they choose a place.
+    pub(super) looks: u32,
 }
 
 #[inline]
@@ -135,6 +140,12 @@ impl Book {
 
     pub(super) fn labels(&self) -> std::ops::RangeInclusive<Label> {
         1..=self.timelines.len() as Label
+    }
+
+    /// Whether a large allocation should first ask the streams how far they are.
+    #[inline(always)]
+    pub(super) fn looks_before(&self, size: u64) -> bool {
+        self.looks != 0 && size >= WORTH_A_LOOK
     }
 
     /// The mark that the next free on a stream will get.
