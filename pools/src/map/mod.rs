@@ -194,10 +194,11 @@ impl<D: Detail> Map<D> {
                 layer = depth + 1;
             }
         }
-        let has_room = |layer: &usize| match table_for(range.size) {
-            Some(bits) => parts(range)
-                .all(|(first, last)| self.zone_for(first, *layer).has_room(first, last, bits)),
-            None => !writer.short[*layer].contains_key(&base),
+        let has_room = |layer: &usize| {
+            table_for(range.size).is_none_or(|bits| {
+                parts(range)
+                    .all(|(first, last)| self.zone_for(first, *layer).has_room(first, last, bits))
+            })
         };
         (layer..MAX_NESTING)
             .filter(|&layer| !contested || !self.overlaps(writer, range, layer))

@@ -30,6 +30,11 @@ fn unpack(word: u64) -> (usize, u64) {
     )
 }
 
+#[inline(always)]
+fn index(address: u64, bits: u32) -> usize {
+    (address as u32 >> bits) as usize
+}
+
 impl Granule {
     /// The address of the descriptor of the span that covers `offset`, or zero.
     #[inline(always)]
@@ -86,13 +91,17 @@ impl Zone {
     }
 
     #[inline(always)]
-    fn granule(&self, address: u64, bits: u32) -> &Granule {
-        let index = (address as u32 >> bits) as usize;
+    fn table(&self, bits: u32) -> &[Granule] {
         if bits == FINE_BITS {
-            &self.fine[index]
+            &self.fine
         } else {
-            &self.coarse[index]
+            &self.coarse
         }
+    }
+
+    #[inline(always)]
+    fn granule(&self, address: u64, bits: u32) -> &Granule {
+        &self.table(bits)[index(address, bits)]
     }
 
     /// The address of the descriptor that the table for `bits` has at `address`, or zero.
@@ -109,16 +118,17 @@ impl Zone {
     }
 
     /// The words, with their offsets, that stand for the bytes `first..=last` of this zone.
+    #[inline(always)]
     fn words(&self, first: u64, last: u64, bits: u32) -> impl Iterator<Item = (&AtomicU64, u64)> {
-        (first >> bits..=last >> bits).map(move |number| {
-            let start = number << bits;
-            let granule = self.granule(start, bits);
-            if first > start {
-                (&granule.tail, first - start)
-            } else {
-                (&granule.head, (last - start).min((1 << bits) - 1))
-            }
-        })
+        let (granules, mask) = (
+            &self.table(bits)[index(first, bits)..=index(last, bits)],
+            (1 << bits) - 1,
+        );
+        let (begun, covered) = granules.split_at(usize::from(first & mask != 0));
+        let (whole, ended) = covered.split_at(covered.len().saturating_sub(1));
+        let tail = begun.iter().map(move |it| (&it.tail, first & mask));
+        tail.chain(whole.iter().map(move |it| (&it.head, mask)))
+            .chain(ended.iter().map(move |it| (&it.head, last & mask)))
     }
 
     /// Notes a span of `space`, and says whether unrelated spans may overlap here. For the writer.
@@ -147,8 +157,8 @@ impl Zone {
     /// Points the bytes at a descriptor, or at none for zero.
     pub fn write(&self, first: u64, last: u64, bits: u32, descriptor: usize) {
         let packed = (descriptor as u64 >> ALIGN_BITS) << COARSE_BITS;
-        for (word, offset) in self.words(first, last, bits) {
+        self.words(first, last, bits).for_each(|(word, offset)| {
             word.store(if descriptor == 0 { 0 } else { packed | offset }, Release);
-        }
+        });
     }
 }
