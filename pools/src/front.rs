@@ -1,23 +1,18 @@
-//! What every kind of pool shares: argument checks, decay, observers and the end of its life.
+//! The way in for every kind of pool: the fast paths, argument checks, and the detours from them.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool_ctl::Bytes;
-use usmpool_providers::{Address, Result, StreamHandle, catch_panic};
+use usmpool_providers::{Address, Error, Result, StreamHandle};
 
-use crate::arena::Request;
-use crate::arena::Store;
-use crate::detours::{self, CAPTURING, LEAKING, OBSERVED, ORDERED, SWEEP, WATCHED};
+use crate::arena::{Request, Store};
+use crate::detours::{self, CAPTURING, ORDERED, SWEEP, WATCHED};
 use crate::heap::GRANULE;
 use crate::lock::{Lock, ORDER};
 use crate::map::{FREE, LIVE, SLABS};
-use crate::observer::{self, Observer, PoolInfo};
 use crate::order::{Book, stream_key};
-use crate::pool::ensure;
 use crate::slab::Quick;
-use crate::{Backing, Leak, Pool, PoolStats};
+use crate::{Backing, Pool};
 
 /// Every provider can align this far.
 const COMMON_ALIGN: u64 = 4096;
@@ -107,12 +102,7 @@ impl Front {
     }
 
     #[cold]
-    fn recover_plain(
-        &self,
-        size: u64,
-        align: u64,
-        error: usmpool_providers::Error,
-    ) -> Result<Address> {
+    fn recover_plain(&self, size: u64, align: u64, error: Error) -> Result<Address> {
         self.recover(size, error, |need| self.attempt(size, align, need))
     }
 
@@ -217,147 +207,5 @@ impl Front {
             .any(WATCHED | CAPTURING)
             .then(|| self.hold_if_watched(address))
             .flatten()
-    }
-
-    #[inline]
-    pub fn tell_freed(&self, address: Address, stream: Option<&StreamHandle>) {
-        self.tell(|observer, pool| {
-            if self.pool.usable_size(address).is_some() {
-                observer.freed(pool, address, stream.map(|it| stream_key(it) as u64));
-            }
-        });
-    }
-
-    #[inline]
-    pub fn tell(&self, news: impl FnOnce(&dyn Observer, &PoolInfo<'_>)) {
-        if self.backing.detours.any(OBSERVED)
-            && let Some(observer) = observer::current()
-        {
-            let pool = PoolInfo {
-                id: self.backing.identity.id(),
-                kind: self.kind,
-                name: self.backing.name(),
-            };
-            let told = catch_panic("an observer", || {
-                news(&*observer, &pool);
-                Ok(())
-            });
-            told.unwrap_or_else(|error| log::warn!("{error}"));
-        }
-    }
-
-    pub fn follow_observer(&self) {
-        // If the observer changes in between, the one who changed it comes here too.
-        while let observed = observer::current().is_some()
-            && observed != self.backing.detours.any(OBSERVED)
-        {
-            self.backing.detours.set(OBSERVED, observed);
-        }
-    }
-
-    pub fn sweep(&self, ordered: bool) {
-        if !self.backing.is_frozen()
-            && let Some(sweep) = self.backing.schedule.sweep(ordered)
-        {
-            self.poll_in_passing(ordered);
-            self.pool.decay(&sweep);
-        }
-    }
-
-    /// Returns the bytes released.
-    pub fn trim(&self, keep: u64) -> Result<u64> {
-        if self.backing.is_frozen() {
-            return Ok(0);
-        }
-        let before = self.backing.released();
-        self.poll(false);
-        self.pool.trim(keep)?;
-        Ok(self.backing.released() - before)
-    }
-
-    pub fn release(&self, bytes: u64) -> Result<u64> {
-        self.trim(self.backing.cached().saturating_sub(bytes))
-    }
-
-    pub fn reserve(&self, bytes: u64) -> Result<()> {
-        let provider = self.backing.provider();
-        if bytes > provider.info().total_memory {
-            return provider.check(bytes, 0);
-        }
-        self.pool
-            .reserve(bytes)
-            .or_else(|error| self.recover(bytes, error, |_| self.pool.reserve(bytes)))
-    }
-
-    pub fn set_limit(&self, limit: Option<u64>) {
-        self.backing.set_limit(limit);
-        if let Some(excess @ 1..) = limit.map(|limit| self.backing.held().saturating_sub(limit)) {
-            // A failure has been counted, and the limit holds for growth either way.
-            let _ = self.release(excess);
-        }
-    }
-
-    pub fn stats(&self) -> PoolStats {
-        let usage = self.backing.lanes.usage();
-        let cached = usage.held.saturating_sub(usage.in_use);
-        PoolStats {
-            in_use: usage.in_use,
-            in_use_peak: usage.in_use_peak,
-            held: usage.held,
-            held_peak: usage.held_peak,
-            cached,
-            cached_peak: usage.cached_peak,
-            pending: self.pending_bytes().min(cached),
-            live_blocks: usage.allocations.saturating_sub(usage.frees),
-            allocations: usage.allocations,
-            recoveries: self.recoveries.load(Relaxed),
-            failed_frees: self.backing.failed_frees.load(Relaxed),
-            fallbacks: self.backing.fallbacks.load(Relaxed),
-        }
-    }
-
-    pub fn check(&self) -> Result<()> {
-        self.pool.check()?;
-        let stats = self.stats();
-        let regions: u64 = self
-            .backing
-            .regions()
-            .iter()
-            .map(|region| region.size)
-            .sum();
-        ensure(regions <= stats.held, "every region counts as held")?;
-        ensure(
-            self.kind == crate::builder::CUSTOM || stats.in_use <= stats.held,
-            "no more is in use than is held",
-        )
-    }
-
-    pub fn leak(&self) -> Leak {
-        let stats = self.stats();
-        Leak {
-            blocks: stats.live_blocks,
-            bytes: stats.in_use,
-        }
-    }
-}
-
-impl Drop for Front {
-    fn drop(&mut self) {
-        let name = self.backing.name();
-        self.tell(|observer, pool| observer.destroyed(pool));
-        if let Err(error) = self.wait_for_pending() {
-            self.backing.detours.set(LEAKING, true);
-            log::warn!(
-                "pool {name:?} leaves its memory allocated, since the device may still be using it: {error}"
-            );
-        }
-        let Leak { blocks, bytes } = self.leak();
-        if blocks != 0 {
-            self.backing.provider().note_leak(blocks, bytes);
-            log::warn!(
-                "pool {name:?} was destroyed with {blocks} live blocks of {} in all",
-                Bytes(bytes)
-            );
-        }
     }
 }

@@ -22,6 +22,7 @@ mod handle;
 mod heap;
 pub mod ipc;
 mod keeper;
+mod knobs;
 mod lanes;
 mod ledger;
 mod lock;
@@ -34,6 +35,7 @@ mod proxy;
 mod recovery;
 mod slab;
 mod stats;
+mod upkeep;
 
 pub use arena::ArenaParams;
 pub use backing::Backing;

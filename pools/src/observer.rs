@@ -2,9 +2,12 @@
 
 use std::sync::{Arc, PoisonError, RwLock};
 
-use usmpool_providers::Address;
+use usmpool_providers::{Address, StreamHandle, catch_panic};
 
 use crate::PoolHandle;
+use crate::detours::OBSERVED;
+use crate::front::Front;
+use crate::order::stream_key;
 
 /// The pool that a call went to.
 #[derive(Clone, Copy, Debug)]
@@ -45,7 +48,7 @@ pub trait Observer: Send + Sync {
 
 static OBSERVER: RwLock<Option<Arc<dyn Observer>>> = RwLock::new(None);
 
-pub(crate) fn current() -> Option<Arc<dyn Observer>> {
+fn current() -> Option<Arc<dyn Observer>> {
     OBSERVER
         .read()
         .unwrap_or_else(PoisonError::into_inner)
@@ -62,5 +65,43 @@ pub fn observe_all(observer: Option<Arc<dyn Observer>>) {
     crate::owner::open_pools()
         .iter()
         .map(PoolHandle::front)
-        .for_each(crate::front::Front::follow_observer);
+        .for_each(Front::follow_observer);
+}
+
+impl Front {
+    #[inline]
+    pub fn tell_freed(&self, address: Address, stream: Option<&StreamHandle>) {
+        self.tell(|observer, pool| {
+            if self.pool.usable_size(address).is_some() {
+                observer.freed(pool, address, stream.map(|it| stream_key(it) as u64));
+            }
+        });
+    }
+
+    #[inline]
+    pub fn tell(&self, news: impl FnOnce(&dyn Observer, &PoolInfo<'_>)) {
+        if self.backing.detours.any(OBSERVED)
+            && let Some(observer) = current()
+        {
+            let pool = PoolInfo {
+                id: self.backing.identity.id(),
+                kind: self.kind,
+                name: self.backing.name(),
+            };
+            let told = catch_panic("an observer", || {
+                news(&*observer, &pool);
+                Ok(())
+            });
+            told.unwrap_or_else(|error| log::warn!("{error}"));
+        }
+    }
+
+    pub fn follow_observer(&self) {
+        // If the observer changes in between, the one who changed it comes here too.
+        while let observed = current().is_some()
+            && observed != self.backing.detours.any(OBSERVED)
+        {
+            self.backing.detours.set(OBSERVED, observed);
+        }
+    }
 }

@@ -15,6 +15,7 @@ mod book;
 mod borrow;
 mod calls;
 mod capture;
+mod collect;
 mod free;
 mod poll;
 mod stash;
