@@ -55,3 +55,7 @@ struct CtlPage;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/host-memory.md")]
 struct HostMemoryPage;
+
+#[cfg(all(doctest, feature = "cuda", feature = "level-zero", feature = "opencl"))]
+#[doc = include_str!("../docs/providers.md")]
+struct ProvidersPage;
