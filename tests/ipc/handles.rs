@@ -144,3 +144,23 @@ fn opened_memory_is_found_and_closed_by_any_address_in_it() {
     assert_eq!(close(address), Err(ErrorKind::InvalidPointer));
     assert!(ipc::opened_at(address).is_none());
 }
+
+#[test]
+fn a_close_by_address_never_ends_the_use_of_an_opened() {
+    let provider = shared_provider();
+    let block = pool_on(&provider, PoolKind::Proxy).allocate(8192).unwrap();
+    let (importer, handle) = (
+        ipc::Importer::new(&provider),
+        ipc::export(block.address()).unwrap(),
+    );
+    let opened = importer.open(&handle).unwrap();
+    let address = importer.open_raw(&handle).unwrap();
+    // SAFETY: nothing uses the mapping through `address`.
+    let closes = [(); 2].map(|()| unsafe { ipc::close(address) }.is_ok());
+    assert_eq!(closes, [true, false]);
+    importer.trim();
+    assert_eq!(importer.mapped(), 1);
+    drop(opened);
+    importer.trim();
+    assert_eq!(importer.mapped(), 0);
+}

@@ -7,7 +7,7 @@ use usmpool_providers::{Address, Error, ErrorKind, ProviderHandle, Result, catch
 
 use super::handle::Parsed;
 use super::ipc_of;
-use super::mappings::{Mappings, Slot};
+use super::mappings::{End, Mappings, Slot};
 use crate::Range;
 use crate::lock::{Guard, Lock, MAP, Thread};
 use crate::owner::locked;
@@ -94,7 +94,7 @@ impl Importer {
     #[inline]
     pub fn open(&self, handle: &[u8]) -> Result<Opened> {
         Ok(Opened {
-            view: self.shared().open(handle)?,
+            view: self.shared().open(handle, End::BySlot)?,
             importer: self.clone(),
         })
     }
@@ -102,7 +102,7 @@ impl Importer {
     /// Maps the memory that `handle` names, until [`close`] or the importer's end.
     #[inline]
     pub fn open_raw(&self, handle: &[u8]) -> Result<Address> {
-        Ok(self.shared().open(handle)?.address)
+        Ok(self.shared().open(handle, End::ByAddress)?.address)
     }
 
     /// Unmaps every allocation that is not in use.
@@ -136,22 +136,22 @@ impl View {
 
 impl Shared {
     #[inline(always)]
-    fn open(self: &Arc<Self>, handle: &[u8]) -> Result<View> {
+    fn open(self: &Arc<Self>, handle: &[u8], end: End) -> Result<View> {
         if let Ok(handle) = Parsed::new(handle)
-            && let Some(mapping) = books().acquire(self.id, &handle)
+            && let Some(mapping) = books().acquire(self.id, &handle, end)
         {
             return Ok(View::new(&handle, mapping));
         }
-        self.map(handle)
+        self.map(handle, end)
     }
 
     #[cold]
-    fn map(self: &Arc<Self>, handle: &[u8]) -> Result<View> {
+    fn map(self: &Arc<Self>, handle: &[u8], end: End) -> Result<View> {
         let ipc = ipc_of(&self.provider)?;
         let handle = Parsed::new(handle)?;
         let (origin, template) = (handle.origin, handle.verify()?);
         let _changing = locked(&self.changing);
-        if let Some(mapping) = books().acquire(self.id, &handle) {
+        if let Some(mapping) = books().acquire(self.id, &handle, end) {
             return Ok(View::new(&handle, mapping));
         }
         self.unmap_each(|books| books.take_replaced_by(self.id, &origin));
@@ -162,7 +162,7 @@ impl Shared {
             result => result,
         }?;
         self.mapped.fetch_add(1, Relaxed);
-        let slot = books().insert(self.id, self.clone(), origin, template, start);
+        let slot = books().insert(self.id, self.clone(), origin, template, start, end);
         Ok(View::new(&handle, (slot, start)))
     }
 
@@ -226,7 +226,7 @@ impl Opened {
 impl Drop for Opened {
     #[inline]
     fn drop(&mut self) {
-        books().release(self.view.slot);
+        books().release(self.view.slot, End::BySlot);
         let importer = self.importer.shared();
         if importer.has_too_many() {
             importer.shrink_to(importer.params.max_open);
@@ -242,12 +242,15 @@ impl Drop for Opened {
 #[inline]
 pub unsafe fn close(address: Address) -> Result<()> {
     let mut books = books();
-    let Some((slot, ..)) = books.in_use_at(address) else {
+    let Some(slot) = books.closable_at(address) else {
         drop(books);
         let message = format_args!("{address} is not memory opened from an IPC handle");
         return Err(Error::new(ErrorKind::InvalidPointer, message));
     };
-    let crowded = books.release(slot).filter(|it| it.has_too_many()).cloned();
+    let crowded = books
+        .release(slot, End::ByAddress)
+        .filter(|it| it.has_too_many())
+        .cloned();
     drop(books);
     if let Some(importer) = crowded {
         importer.shrink_to(importer.params.max_open);

@@ -15,6 +15,14 @@ use crate::Range;
 /// A mapping's number, for as long as it is in the books.
 pub(super) type Slot = usize;
 
+/// How a use of a mapping ends.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum End {
+    /// Its user keeps the slot, so no other may end it: the slot could pass to another mapping.
+    BySlot,
+    ByAddress,
+}
+
 /// It leaves out the serial number, so that allocations which followed one another at one address
 /// of their producer are found together.
 #[inline]
@@ -29,6 +37,8 @@ struct Mapping<O> {
     address: Address,
     template: Template,
     users: u64,
+    /// Those of the users who keep the slot.
+    slot_keepers: u64,
     last_used: u64,
     /// Its time in `queue`, if it is there.
     queued_at: Option<u64>,
@@ -71,6 +81,7 @@ impl<O> Mappings<O> {
         origin: Origin,
         template: Template,
         address: Address,
+        end: End,
     ) -> Slot {
         let slot = self.all.insert(Mapping {
             importer,
@@ -79,6 +90,7 @@ impl<O> Mappings<O> {
             address,
             template,
             users: 1,
+            slot_keepers: u64::from(end == End::BySlot),
             last_used: 0,
             queued_at: None,
         });
@@ -92,12 +104,18 @@ impl<O> Mappings<O> {
 
     /// Adds a user to the mapping that `handle` names, if there is one and the handle is undamaged.
     #[inline(always)]
-    pub fn acquire(&mut self, importer: u64, handle: &Parsed<'_>) -> Option<(Slot, Address)> {
+    pub fn acquire(
+        &mut self,
+        importer: u64,
+        handle: &Parsed<'_>,
+        end: End,
+    ) -> Option<(Slot, Address)> {
         let hash = hash(&self.hasher, importer, &handle.origin);
         for &slot in self.by_origin.iter_hash(hash) {
             let mapping = self.all.get_mut(slot)?;
             if mapping.importer == importer && handle.matches(&mapping.template) {
                 mapping.users += 1;
+                mapping.slot_keepers += u64::from(end == End::BySlot);
                 self.latest = slot;
                 return Some((slot, mapping.address));
             }
@@ -107,9 +125,10 @@ impl<O> Mappings<O> {
 
     /// Takes a user from a mapping, if it has one.
     #[inline]
-    pub fn release(&mut self, slot: Slot) -> Option<&O> {
+    pub fn release(&mut self, slot: Slot, end: End) -> Option<&O> {
         let mapping = self.all.get_mut(slot)?;
         mapping.users = mapping.users.checked_sub(1)?;
+        mapping.slot_keepers -= u64::from(end == End::BySlot);
         self.clock += 1;
         mapping.last_used = self.clock;
         if mapping.queued_at.is_none() {
@@ -120,12 +139,26 @@ impl<O> Mappings<O> {
     }
 
     /// The mapping in use that holds `address`.
-    #[inline(always)]
     pub fn in_use_at(&self, address: Address) -> Option<(Slot, Range, &O)> {
+        self.at(address, |it| it.users > 0)
+    }
+
+    /// The mapping that holds `address` and has a use that ends by address.
+    #[inline(always)]
+    pub fn closable_at(&self, address: Address) -> Option<Slot> {
+        Some(self.at(address, |it| it.users > it.slot_keepers)?.0)
+    }
+
+    #[inline(always)]
+    fn at(
+        &self,
+        address: Address,
+        wanted: impl Fn(&Mapping<O>) -> bool,
+    ) -> Option<(Slot, Range, &O)> {
         let holding = |slot| {
             let mapping = self.all.get(slot)?;
             let holds = address.get().wrapping_sub(mapping.address.get()) < mapping.origin.size;
-            (holds && mapping.users > 0).then(|| (slot, mapping.range(), &mapping.owner))
+            (holds && wanted(mapping)).then(|| (slot, mapping.range(), &mapping.owner))
         };
         holding(self.latest).or_else(|| {
             let below = &self.by_address[self.by_address.partition_point(|it| it.0.0 > address)..];
@@ -209,28 +242,35 @@ impl<O> Mapping<O> {
 
 #[cfg(test)]
 mod tests {
+    use super::End::{ByAddress, BySlot};
     use super::*;
 
     #[test]
     fn an_address_that_two_importers_have_belongs_to_one_that_uses_it() {
         let mut books = Mappings::new();
         let at = |address| Address::new(address).unwrap();
-        let mut insert = |importer, address| {
+        let mut insert = |importer, address, end| {
             let origin = Origin {
                 size: 100,
                 ..Origin::default()
             };
             let template = Template::new(origin, &[]).unwrap();
-            books.insert(importer, importer, origin, template, at(address))
+            books.insert(importer, importer, origin, template, at(address), end)
         };
-        let [_, second, third, _] =
-            [(1, 300), (2, 200), (3, 200), (4, 100)].map(|it| insert(it.0, it.1));
+        let [_, second, third, _] = [
+            (1, 300, ByAddress),
+            (2, 200, BySlot),
+            (3, 200, ByAddress),
+            (4, 100, ByAddress),
+        ]
+        .map(|it| insert(it.0, it.1, it.2));
         let owner = |books: &Mappings<u64>, address| books.in_use_at(at(address)).map(|it| *it.2);
         let owners = [99, 199, 299, 300, 400].map(|address| owner(&books, address));
         assert_eq!(owners, [None, Some(4), Some(2), Some(1), None]);
-        books.release(second);
+        assert_eq!(books.closable_at(at(200)), Some(third));
+        books.release(second, BySlot);
         assert_eq!(owner(&books, 200), Some(3));
-        books.release(third);
+        books.release(third, ByAddress);
         assert_eq!(owner(&books, 200), None);
         assert_eq!((books.take_all(2).len(), books.by_address.len()), (1, 3));
     }
