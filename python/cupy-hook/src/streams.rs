@@ -154,9 +154,18 @@ impl Streams {
         if !state.capturing.is_empty() {
             return Ok(false);
         }
-        self.null_stream.synchronize()?;
-        state.captures.clear();
-        Ok(true)
+        let captures = mem::take(&mut state.captures);
+        // The device may be waiting for a host function that frees an array.
+        drop(state);
+        let waited = self.null_stream.synchronize();
+        if waited.is_err() {
+            self.state().captures.splice(..0, captures);
+        }
+        waited.map(|()| true)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn is_capturing(&self, current: &Current) -> bool {
@@ -191,7 +200,7 @@ impl Streams {
 
     /// Keeps a capture scope open for as long as any stream is seen to be capturing.
     fn follow_capture(&self, current: &mut Current) -> Result<MutexGuard<'_, State>, Failure> {
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut state = self.state();
         // SAFETY: the state holds each handle's owner.
         let is_capturing = |&handle: &usize| unsafe { self.driver.is_capturing(handle) };
         if !state.capturing.is_empty() && !state.capturing.keys().any(is_capturing) {

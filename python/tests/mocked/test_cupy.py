@@ -145,6 +145,23 @@ usmpool.cupy.release_graphs()
     assert "being captured" in result.stderr
 
 
+def test_a_host_function_may_free_an_array_while_graphs_are_released(run_fresh):
+    result = run_fresh("""
+import ctypes, os
+native = ctypes.CDLL(os.environ["MOCK_NATIVE"], ctypes.RTLD_GLOBAL)
+import cupy, usmpool.cupy
+usmpool.cupy.install("provider=sim")
+cupy.state.stream = cupy.Stream(0x10)
+with cupy.capture():
+    arrays = [cupy.alloc(512)]
+free = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: arrays.clear() or 0)
+ctypes.c_void_p.in_dll(native, "host_function").value = ctypes.cast(free, ctypes.c_void_p).value
+usmpool.cupy.release_graphs()
+print(usmpool.cupy.pool().ctl("stats.live_blocks"))
+""")
+    assert (result.stdout, result.stderr) == ("0\n", "")
+
+
 def test_a_wrong_setting_is_named(run_fresh):
     use = "usmpool.cupy.install('provider=sim; limt=1G'); cupy.alloc(1)"
     assert "did you mean" in run_fresh(f"import cupy, usmpool.cupy; {use}").stderr

@@ -87,6 +87,10 @@ const char* call_with_pool(void (*hook)(int, PoolId), unsigned pool) {
 void join_capture(void* stream) { capturing.insert(stream); }
 void stop_capture() { capturing.clear(); }
 
+// Where this library is loaded first and globally, a wait for the device runs a host function.
+int (*host_function)() = nullptr;
+int usmpool_stream_synchronize(void*) { return host_function(); }
+
 int aoti_torch_get_current_cuda_stream(int32_t, void** stream) {
   return *stream = current_stream, 0;
 }
