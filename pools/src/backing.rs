@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use usmpool_providers::{Address, Error, ErrorKind, OutOfMemory, ProviderHandle, Result, Shortage};
 
 use crate::decay::Schedule;
+use crate::departures::Departures;
 use crate::detours::{self, Detours};
 use crate::ipc::Exports;
 use crate::lanes::Lanes;
@@ -28,6 +29,7 @@ pub struct Backing {
     pub(crate) identity: &'static Identity,
     pub(crate) schedule: Schedule,
     pub(crate) exports: Exports,
+    pub(crate) departures: Departures,
     pub(crate) failed_frees: AtomicU64,
     pub(crate) fallbacks: AtomicU64,
     provider: ProviderHandle,
@@ -61,6 +63,7 @@ impl Backing {
             identity: Identity::take(id, provider.info()),
             schedule: Schedule::new(clock),
             exports: Exports::default(),
+            departures: Departures::default(),
             failed_frees: 0.into(),
             fallbacks: 0.into(),
             provider,

@@ -55,6 +55,7 @@ impl Reclaim for Gate {
             // The budget has no use for an error: it goes by what was released.
             let _ = front.release(bytes);
             if effort == Effort::Wait && front.backing.released() - before < bytes {
+                front.backing.departures.wait();
                 let _ = front.wait_for_pending().and(front.release(bytes));
             }
             front.backing.released() - before

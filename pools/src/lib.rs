@@ -13,6 +13,7 @@ mod builder;
 mod classes;
 mod contents;
 mod decay;
+mod departures;
 mod detours;
 mod disjoint;
 mod fork;

@@ -22,6 +22,7 @@ pub(crate) enum Need {
 #[derive(Clone, Copy)]
 enum Step {
     OwnIdle,
+    OwnDeparting,
     SiblingsIdle,
     OwnPending,
     SiblingsPending,
@@ -72,6 +73,7 @@ impl Front {
             let (mut progress, failures) = (false, self.backing.failed_frees.load(Relaxed));
             for step in [
                 Step::OwnIdle,
+                Step::OwnDeparting,
                 Step::SiblingsIdle,
                 Step::OwnPending,
                 Step::SiblingsPending,
@@ -120,6 +122,7 @@ impl Front {
         };
         Ok(match step {
             Step::OwnIdle => self.trim(0).unwrap_or(0) != 0,
+            Step::OwnDeparting => self.backing.departures.wait(),
             Step::SiblingsIdle => {
                 shortfall().is_some_and(|bytes| provider.release(bytes, Effort::Idle) != 0)
             }

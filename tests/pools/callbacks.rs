@@ -1,7 +1,8 @@
 //! Users' providers that call back into pools, or panic.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
+use std::time::Duration;
 
 use usmpool::sim::SimProvider;
 use usmpool::{
@@ -16,6 +17,8 @@ on!(every_pool:
     a_provider_may_call_into_the_pool_that_it_serves,
     a_provider_that_panics_leaves_the_pool_working,
 );
+
+on!(caching_pools: a_request_waits_for_memory_that_another_thread_is_returning);
 
 const SIZES: [u64; 3] = [KIB, 100 * KIB, 9 * MIB];
 
@@ -196,6 +199,36 @@ fn a_provider_may_allocate_while_a_trim_has_it_unmap() {
     assert!(bench.device.is_backed(block.address(), 64 * MIB));
     assert_eq!(pool.stats().held, 64 * MIB);
     pool.check().unwrap();
+}
+
+fn a_request_waits_for_memory_that_another_thread_is_returning(variant: Variant) {
+    let bench = variant.on(GIB);
+    let stall = Arc::new((AtomicBool::new(false), Barrier::new(2)));
+    let shared = stall.clone();
+    let in_call = move || {
+        if shared.0.swap(false, SeqCst) {
+            shared.1.wait();
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    };
+    let pool = if variant == VIRTUAL {
+        let provider = ProviderHandle::new(Mapper {
+            sim: bench.device.provider(MemoryKind::Device),
+            before_unmap: Box::new(in_call),
+        });
+        let builder = PoolHandle::builder(&provider.unwrap()).config("params.virtual_memory=true");
+        builder.kind(variant.0).unwrap()
+    } else {
+        over(&bench.pool(), variant, in_call)
+    };
+    drop(pool.allocate(MIB).unwrap());
+    pool.set_limit(Some(pool.stats().held));
+    stall.0.store(true, SeqCst);
+    std::thread::scope(|scope| {
+        scope.spawn(|| pool.trim(0).unwrap());
+        stall.1.wait();
+        pool.allocate(MIB).unwrap();
+    });
 }
 
 fn a_provider_that_panics_leaves_the_pool_working(variant: Variant) {

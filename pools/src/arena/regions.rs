@@ -7,6 +7,7 @@ use usmpool_providers::{FreePolicy, Result};
 use super::fit::Fit;
 use super::store::{Contents, Request, Store};
 use crate::backing::{RegionSpan, Vouched};
+use crate::departures::{Departure, Departures};
 use crate::heap::{Area, CLEAN, Id, Mark};
 use crate::map::LENT;
 use crate::pool::round_up;
@@ -16,6 +17,8 @@ use crate::{Range, Sweep};
 const LARGE_PAGE: u64 = 2 << 20;
 /// Growth leaves smaller idle regions alone, since each would cost two driver calls and save little.
 const WORTH_RELEASING: u64 = 64 << 10;
+
+type Detached<'a> = Vec<(RegionSpan, Vouched, Departure<'a>)>;
 
 impl Contents {
     pub fn adopt(&mut self, region: RegionSpan, area: u32) {
@@ -51,7 +54,11 @@ impl Contents {
     }
 
     /// Takes the idle areas that `choose` picks out of the heap.
-    fn detach(&mut self, mut choose: impl FnMut(&mut Area) -> bool) -> Vec<(RegionSpan, Vouched)> {
+    fn detach<'a>(
+        &mut self,
+        departures: &'a Departures,
+        mut choose: impl FnMut(&mut Area) -> bool,
+    ) -> Detached<'a> {
         let mut detached = Vec::new();
         for number in self.idle_areas() {
             let area = &mut self.heap.areas[number as usize];
@@ -65,7 +72,7 @@ impl Contents {
             {
                 self.policy.held -= region.size();
                 self.heap.remove_area(number);
-                detached.push((region, vouched));
+                detached.push((region, vouched, departures.begin()));
             }
         }
         detached
@@ -117,7 +124,7 @@ impl Store {
             let stays = |area: &Area| {
                 area.size < WORTH_RELEASING || area.reserved || waits && area.unvouched
             };
-            idle = contents.detach(|area| !stays(area));
+            idle = contents.detach(&self.backing.departures, |area| !stays(area));
             contents.policy.released(idle.len() as u64);
         }
         drop(contents);
@@ -163,9 +170,9 @@ impl Store {
         outcome
     }
 
-    fn release(&self, regions: Vec<(RegionSpan, Vouched)>) -> Result<()> {
+    fn release(&self, regions: Detached<'_>) -> Result<()> {
         let mut outcome = Ok(());
-        for (region, vouched) in regions {
+        for (region, vouched, _departure) in regions {
             // SAFETY: the region was idle, and has been taken out of the heap.
             if let Err(error) = unsafe { self.backing.release(region, vouched) } {
                 let mut contents = self.contents.lock();
@@ -187,7 +194,10 @@ impl Store {
             wanted
         };
         self.shrink(|| {
-            let idle = self.contents.visit().detach(|area| wanted(area.size));
+            let idle = self
+                .contents
+                .visit()
+                .detach(&self.backing.departures, |area| wanted(area.size));
             self.release(idle)
                 .and(self.unmap_idle(|size, _| wanted(size)))
         })
@@ -216,13 +226,16 @@ impl Store {
         let frees_wait = sweep.ordered && provider.info().free_synchronizes;
         // Failures have been counted, and the memory stays for the next sweep.
         let _ = self.shrink(|| {
-            let idle = self.contents.visit().detach(|area| {
-                goes(
-                    area.idleness.has_expired(sweep) && !frees_wait,
-                    area.size,
-                    area.unvouched,
-                )
-            });
+            let idle = self
+                .contents
+                .visit()
+                .detach(&self.backing.departures, |area| {
+                    goes(
+                        area.idleness.has_expired(sweep) && !frees_wait,
+                        area.size,
+                        area.unvouched,
+                    )
+                });
             self.release(idle).and(self.unmap_idle(|size, slot| {
                 goes(slot.idleness.has_expired(sweep), size, slot.unvouched)
             }))

@@ -207,6 +207,7 @@ impl Store {
         };
         idle.reverse();
         idle.retain(|&slot| choose(range.chunk, &mut chunks.slots[slot]));
+        let _departure = (!idle.is_empty()).then(|| self.backing.departures.begin());
         let claims = contents.claim(idle);
         drop(contents);
         self.release_chunks(range, claims).and(ghosts_gone)

@@ -158,8 +158,9 @@ impl Disjoint {
                 .visit()
                 .idle
                 .extract_if(.., |(slab, idleness)| choose(slab, idleness))
+                .map(|(slab, _)| (slab, self.backing().departures.begin()))
                 .collect();
-            for (slab, _) in chosen {
+            for (slab, _departure) in chosen {
                 self.discount(slab);
                 outcome = outcome.and(self.release(slab));
             }
