@@ -10,6 +10,9 @@ use crate::unwind::lock;
 /// They begin `0xffff` like Level Zero's, but lie below those that the real driver hands out.
 const ALL: Span = 0xffff_0001_0000_0000..0xffff_8000_0000_0000;
 const SEGMENT: u64 = 16 << 30;
+/// A device claims at least this much at once. Pools break ties by address, so the order of its
+/// segments must not depend on what other devices do meanwhile.
+const CLAIM: u64 = 8 * SEGMENT;
 const QUARANTINE: usize = 64;
 
 static UNCLAIMED: LazyLock<Mutex<Gaps>> = LazyLock::new(|| {
@@ -22,6 +25,8 @@ static UNCLAIMED: LazyLock<Mutex<Gaps>> = LazyLock::new(|| {
 #[derive(Default)]
 pub(super) struct Space {
     claimed: Vec<Span>,
+    /// The end of the last claim, from which the next segments come.
+    untouched: Span,
     free: Gaps,
     resting: VecDeque<Span>,
 }
@@ -30,9 +35,13 @@ impl Space {
     pub fn take(&mut self, size: u64, align: u64) -> Option<Span> {
         self.free.take(size, align).or_else(|| {
             let length = size.checked_add(align)?.checked_next_multiple_of(SEGMENT)?;
-            let segment = lock(&UNCLAIMED).take(length, SEGMENT)?;
-            self.claimed.push(segment.clone());
-            self.free.give(segment);
+            if self.untouched.end - self.untouched.start < length {
+                self.untouched = lock(&UNCLAIMED).take(length.max(CLAIM), SEGMENT)?;
+                self.claimed.push(self.untouched.clone());
+            }
+            let start = self.untouched.start;
+            self.untouched.start += length;
+            self.free.give(start..start + length);
             self.free.take(size, align)
         })
     }
@@ -55,5 +64,20 @@ impl Drop for Space {
     fn drop(&mut self) {
         let mut unclaimed = lock(&UNCLAIMED);
         self.claimed.drain(..).for_each(|span| unclaimed.give(span));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn other_devices_do_not_change_where_an_allocation_goes() {
+        let [mut older, mut space, mut newer] = [(); 3].map(|()| Space::default());
+        older.take(1, 1).unwrap();
+        let first = space.take(SEGMENT - 1, 1).unwrap();
+        newer.take(1, 1).unwrap();
+        drop(older);
+        assert_eq!(space.take(SEGMENT - 1, 1).unwrap().start, first.end);
     }
 }
