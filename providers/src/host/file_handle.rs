@@ -150,12 +150,6 @@ impl<T: FileBacked> Ipc for T {
     }
 }
 
-/// The length of the allocation that a handle of [`OsMemory`](super::OsMemory) or
-/// [`FileMemory`](super::FileMemory) claims to name, for a caller that has the handle alone.
-pub fn exported_size(handle: &[u8]) -> Option<u64> {
-    FileRange::parse(handle).map(|range| range.size)
-}
-
 /// What a handle claims.
 struct FileRange<'a> {
     identity: [u64; 2],

@@ -11,7 +11,6 @@ mod topology;
 
 use usmpool_ctl::{Kind, PROVIDER};
 
-pub use file_handle::exported_size;
 pub use file_memory::FileMemory;
 pub use fixed_buffer::FixedBuffer;
 pub use mempolicy::{Mempolicy, Partition};
