@@ -58,7 +58,7 @@ impl Front {
             return Ok(address);
         }
         let moved = match size > old_size {
-            true => self.allocate_growing(size, align)?,
+            true => self.allocate_growing(old_size, size, align)?,
             false => self.allocate(size, align)?,
         };
         // SAFETY: both blocks are live, distinct and long enough, and the host can touch them. Then the
@@ -72,17 +72,18 @@ impl Front {
         Ok(moved)
     }
 
-    /// A block that grows is likely to grow again. So a small one gets a roomy class, and a large one a
-    /// place with free memory behind it.
+    /// A block that grows is likely to grow again. So a small one gets a roomy class, and a large one that
+    /// grows steadily a place with free memory behind it. After a leap that would only scatter the heap.
     #[inline]
-    fn allocate_growing(&self, size: u64, align: u64) -> Result<Address> {
+    fn allocate_growing(&self, old_size: u64, size: u64, align: u64) -> Result<Address> {
         let roomy = size.checked_next_power_of_two().unwrap_or(size);
         if self.quick.class_for(roomy, align).is_some() {
             match self.allocate(roomy, align) {
                 Err(error) if error.is_out_of_memory() => {}
                 outcome => return outcome,
             }
-        } else if self.is_routine(size, align, OF_ALLOCATE)
+        } else if size / 2 <= old_size
+            && self.is_routine(size, align, OF_ALLOCATE)
             && let Some((heap, request)) = self.heap_request(size, align)
             && let Some(block) = heap.reuse_with_room(&request)
         {
