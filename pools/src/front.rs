@@ -11,7 +11,7 @@ use crate::heap::GRANULE;
 use crate::lock::{Lock, ORDER};
 use crate::map::{FREE, LIVE, SLABS};
 use crate::order::{Book, stream_key};
-use crate::slab::Quick;
+use crate::slab::{Quick, SlabSpan};
 use crate::{Backing, Pool};
 
 /// Every provider can align this far.
@@ -40,19 +40,35 @@ impl Front {
 
     #[inline(always)]
     pub fn allocate(&self, size: u64, align: u64) -> Result<Address> {
-        let backing = &*self.backing;
-        if let Some(class) = self.quick.class_for(size, align)
-            && !backing.detours.any(detours::OF_SMALL_ALLOCATE)
-            && let Some((address, ticks)) = backing.lanes.allocate_quickly(class)
-        {
-            return self.after_tick(ticks, address);
+        let Some(class) = self.quick.class_for(size, align) else {
+            return self.allocate_otherwise(size, align);
+        };
+        match self.allocate_quickly::<true>(class) {
+            Some(address) => Ok(address),
+            None => self.allocate_unbiased(size, align, class),
         }
-        self.allocate_otherwise(size, align)
+    }
+
+    /// For a thread that is new, or shares its lane.
+    #[inline(never)]
+    fn allocate_unbiased(&self, size: u64, align: u64, class: usize) -> Result<Address> {
+        self.allocate_quickly::<false>(class)
+            .map_or_else(|| self.allocate_otherwise(size, align), Ok)
     }
 
     #[inline(always)]
-    fn after_tick(&self, ticks: bool, address: Address) -> Result<Address> {
-        Ok(if ticks { self.tick(address) } else { address })
+    fn allocate_quickly<const BIASED: bool>(&self, class: usize) -> Option<Address> {
+        let backing = &*self.backing;
+        if backing.detours.any(detours::OF_SMALL_ALLOCATE) {
+            return None;
+        }
+        let (address, ticks) = backing.lanes.allocate_quickly::<BIASED>(class)?;
+        Some(self.after_tick(ticks, address))
+    }
+
+    #[inline(always)]
+    fn after_tick(&self, ticks: bool, address: Address) -> Address {
+        if ticks { self.tick(address) } else { address }
     }
 
     /// Passes the address through, so that the fast path keeps nothing across a call.
@@ -96,7 +112,7 @@ impl Front {
             .likely(address)
             .and_then(|slab| self.backing.lanes.unpark_quickly(slab, address))
         {
-            Some(ticks) => self.after_tick(ticks, address),
+            Some(ticks) => Ok(self.after_tick(ticks, address)),
             None => self.pool.unpark(address).map(|()| address),
         }
     }
@@ -164,14 +180,30 @@ impl Front {
             // SAFETY: the caller's promise.
             return unsafe { self.free_large(address) };
         };
-        let backing = &*self.backing;
-        if !backing.detours.any(detours::OF_FREE)
-            && backing.lanes.end_quickly(slab, address, FREE).is_some()
-        {
+        if self.free_quickly::<true>(slab, address) {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.free_unbiased(address, slab) }
+    }
+
+    #[inline(never)]
+    unsafe fn free_unbiased(&self, address: Address, slab: SlabSpan) -> Result<()> {
+        if self.free_quickly::<false>(slab, address) {
             return Ok(());
         }
         // SAFETY: the caller's promise.
         unsafe { self.free_otherwise(address) }
+    }
+
+    #[inline(always)]
+    fn free_quickly<const BIASED: bool>(&self, slab: SlabSpan, address: Address) -> bool {
+        let backing = &*self.backing;
+        !backing.detours.any(detours::OF_FREE)
+            && backing
+                .lanes
+                .end_quickly::<BIASED>(slab, address, FREE)
+                .is_some()
     }
 
     #[inline(never)]

@@ -89,18 +89,22 @@ impl Lanes {
         if number < most { number } else { number % most }
     }
 
-    /// The calling thread's lane, if it can be locked through its bias.
+    /// The calling thread's lane, if it can be locked at once: through its bias, or else without one.
     #[inline(always)]
-    pub fn enter_biased(&self) -> Option<(&Lane, Guard<'_, Cache>)> {
+    pub fn try_enter<const BIASED: bool>(&self) -> Option<(&Lane, Guard<'_, Cache>)> {
         let thread = Thread::current();
         let lane = self.lanes[usize::from(thread.lane)].get()?;
-        Some((lane, lane.cache.lock_biased(thread)?))
+        let cache = match BIASED {
+            true => lane.cache.lock_biased(thread),
+            false => lane.cache.lock_unbiased(),
+        };
+        Some((lane, cache?))
     }
 
     /// Locks the calling thread's lane.
     #[inline(always)]
     pub fn enter(&self) -> (&Lane, Guard<'_, Cache>) {
-        self.enter_biased().unwrap_or_else(|| self.find_lane())
+        self.try_enter::<true>().unwrap_or_else(|| self.find_lane())
     }
 
     #[inline(never)]

@@ -108,6 +108,12 @@ impl<T, const RANK: usize> Lock<T, RANK> {
         (self.word.load(Acquire) == thread.seat).then_some(guard)
     }
 
+    /// Locks if nobody has the lock or its bias.
+    #[inline(always)]
+    pub fn lock_unbiased(&self) -> Option<Guard<'_, T>> {
+        (self.word.load(Relaxed) == FREE).then(|| self.take(FREE, USED))?
+    }
+
     /// Locks unless another live thread is using the lock or has its bias.
     pub fn try_use(&self) -> Option<Guard<'_, T>> {
         let mut patience = Patience::default();

@@ -75,10 +75,11 @@ impl Front {
         address: Address,
         stream: &StreamHandle,
     ) -> Result<()> {
-        match SLABS
-            .likely(address)
-            .and_then(|slab| self.backing.lanes.end_quickly(slab, address, PARKED))
-        {
+        match SLABS.likely(address).and_then(|slab| {
+            self.backing
+                .lanes
+                .end_quickly::<true>(slab, address, PARKED)
+        }) {
             Some(size) => {
                 self.stash::<FOLLOWS>(address, self.quick.class_for(size, 0), size, stream)
             }

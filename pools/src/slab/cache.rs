@@ -16,7 +16,7 @@ use crate::owner::Identity;
 use crate::pool::ensure;
 use crate::{BucketStats, Idleness, Range, Sweep};
 
-pub(super) type SlabSpan = &'static Span<Slab>;
+pub(crate) type SlabSpan = &'static Span<Slab>;
 
 const SHELF_BYTES: u64 = 256 << 10;
 

@@ -12,8 +12,7 @@ use usmpool_providers::{Address, Result};
 
 use crate::map::{FREE, LIVE, PARKED, SLABS};
 use crate::{BucketStats, Pool, Range, Sweep};
-use cache::SlabSpan;
-pub(crate) use cache::{Cache, Parcel};
+pub(crate) use cache::{Cache, Parcel, SlabSpan};
 pub(crate) use engine::Engine;
 pub(crate) use quick::Quick;
 

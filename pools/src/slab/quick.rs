@@ -97,8 +97,8 @@ fn own_block<'a>(
 impl Lanes {
     /// Hands out the top block of a shelf, and says whether it is time to look at the clock.
     #[inline(always)]
-    pub fn allocate_quickly(&self, class: usize) -> Option<(Address, bool)> {
-        let (lane, mut cache) = self.enter_biased()?;
+    pub fn allocate_quickly<const BIASED: bool>(&self, class: usize) -> Option<(Address, bool)> {
+        let (lane, mut cache) = self.try_enter::<BIASED>()?;
         let shelf = cache.shelves.get_mut(class)?;
         let block = *shelf.ready.last()?;
         let rest = shelf.ready.len() - 1;
@@ -111,9 +111,14 @@ impl Lanes {
 
     /// Frees or parks a live block of the caller's own lane, and returns its size.
     #[inline(always)]
-    pub fn end_quickly(&self, span: SlabSpan, address: Address, to: u8) -> Option<u64> {
+    pub fn end_quickly<const BIASED: bool>(
+        &self,
+        span: SlabSpan,
+        address: Address,
+        to: u8,
+    ) -> Option<u64> {
         span.prefetch_states();
-        let (lane, mut cache) = self.enter_biased()?;
+        let (lane, mut cache) = self.try_enter::<BIASED>()?;
         let shared = cache.shared;
         let (shelf, block) = own_block(lane, &mut cache, span, address)?;
         let size = shelf.class.size;
@@ -136,7 +141,7 @@ impl Lanes {
     /// Makes a parked block of the caller's own lane live, and says whether it is time to look at the clock.
     #[inline(always)]
     pub fn unpark_quickly(&self, span: SlabSpan, address: Address) -> Option<bool> {
-        let (lane, mut cache) = self.enter_biased()?;
+        let (lane, mut cache) = self.try_enter::<true>()?;
         let shared = cache.shared;
         let (shelf, block) = own_block(lane, &mut cache, span, address)?;
         change_own(block, shared, PARKED, LIVE)
