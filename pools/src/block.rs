@@ -6,12 +6,12 @@ use std::mem::ManuallyDrop;
 use usmpool_providers::{Address, Error, EventHandle, Result, StreamHandle};
 
 use crate::PoolHandle;
-use crate::front::Front;
+
 use crate::keeper::Hold;
 
 /// A block that is freed when dropped, and keeps its pool alive until then.
 pub struct Block {
-    pool: Hold,
+    pool: ManuallyDrop<Hold>,
     address: Address,
     size: u64,
     align: u64,
@@ -27,26 +27,28 @@ impl PoolHandle {
     /// Allocates `size` bytes at a multiple of `align`.
     #[inline]
     pub fn allocate_aligned(&self, size: u64, align: u64) -> Result<Block> {
-        Ok(self.own(self.allocate_raw(size, align)?, size, align))
+        let (address, hold) = self.0.allocate(size, align)?;
+        Ok(Block::new(hold, address, size, align))
     }
 
     /// Allocates `size` zeros, where the host can touch the memory.
     pub fn allocate_zeroed(&self, size: u64, align: u64) -> Result<Block> {
-        Ok(self.own(self.allocate_zeroed_raw(size, align)?, size, align))
+        let address = self.allocate_zeroed_raw(size, align)?;
+        Ok(Block::new(self.0.hold(), address, size, align))
     }
+}
 
+impl Block {
     #[inline]
-    fn own(&self, address: Address, size: u64, align: u64) -> Block {
-        Block {
-            pool: self.0.hold.clone(),
+    fn new(hold: Hold, address: Address, size: u64, align: u64) -> Self {
+        Self {
+            pool: ManuallyDrop::new(hold),
             address,
             size,
             align,
         }
     }
-}
 
-impl Block {
     /// Where it starts.
     pub fn address(&self) -> Address {
         self.address
@@ -74,25 +76,24 @@ impl Block {
     /// Frees the block now, and reports what dropping it would only log.
     pub fn free(self) -> Result<()> {
         // SAFETY: this value owned the block.
-        self.give_up(|pool, address| unsafe { pool.free(address) })
+        self.give_up(|hold, address| unsafe { hold.free(address) })
     }
 
     /// Frees the block once the work given to `stream` so far has finished.
     pub fn free_on(self, stream: &StreamHandle) -> Result<()> {
-        self.give_up(|pool, address| pool.free_on(address, stream))
+        self.give_up(|hold, address| hold.front().free_on(address, stream))
     }
 
     /// Frees the block once `event` has completed.
     pub fn free_after(self, event: EventHandle) -> Result<()> {
-        self.give_up(|pool, address| pool.free_after(address, event))
+        self.give_up(|hold, address| hold.front().free_after(address, event))
     }
 
     #[inline]
-    fn give_up<T>(self, free: impl FnOnce(&Front, Address) -> T) -> T {
-        let this = ManuallyDrop::new(self);
+    fn give_up<T>(self, free: impl FnOnce(Hold, Address) -> T) -> T {
+        let mut this = ManuallyDrop::new(self);
         // SAFETY: `this` is never dropped, so the hold moves out of it.
-        let pool = unsafe { std::ptr::read(&this.pool) };
-        free(pool.front(), this.address)
+        free(unsafe { ManuallyDrop::take(&mut this.pool) }, this.address)
     }
 }
 
@@ -105,8 +106,8 @@ impl fmt::Debug for Block {
 impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: this value owned the block.
-        if let Err(error) = unsafe { self.pool.front().free(self.address) } {
+        // SAFETY: this value owned the block, and the hold is not used again.
+        if let Err(error) = unsafe { ManuallyDrop::take(&mut self.pool).free(self.address) } {
             warn_of_failed_free(self.address, error);
         }
     }

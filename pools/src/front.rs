@@ -8,6 +8,7 @@ use usmpool_providers::{Address, Error, Result, StreamHandle};
 use crate::arena::{Request, Store};
 use crate::detours::{self, CAPTURING, ORDERED, SWEEP, WATCHED};
 use crate::heap::GRANULE;
+use crate::lanes::Lane;
 use crate::lock::{Lock, ORDER};
 use crate::map::{FREE, LIVE, SLABS};
 use crate::order::{Book, stream_key};
@@ -40,10 +41,21 @@ impl Front {
 
     #[inline(always)]
     pub fn allocate(&self, size: u64, align: u64) -> Result<Address> {
+        self.allocate_and(size, align, |_| ())
+    }
+
+    /// Allocates. If that takes the fastest path, `in_lane` runs before the lane is unlocked.
+    #[inline(always)]
+    pub fn allocate_and(
+        &self,
+        size: u64,
+        align: u64,
+        in_lane: impl FnOnce(&Lane),
+    ) -> Result<Address> {
         let Some(class) = self.quick.class_for(size, align) else {
             return self.allocate_otherwise(size, align);
         };
-        match self.allocate_quickly::<true>(class) {
+        match self.allocate_quickly::<true>(class, in_lane) {
             Some(address) => Ok(address),
             None => self.allocate_unbiased(size, align, class),
         }
@@ -52,17 +64,21 @@ impl Front {
     /// For a thread that is new, or shares its lane.
     #[inline(never)]
     fn allocate_unbiased(&self, size: u64, align: u64, class: usize) -> Result<Address> {
-        self.allocate_quickly::<false>(class)
+        self.allocate_quickly::<false>(class, |_| ())
             .map_or_else(|| self.allocate_otherwise(size, align), Ok)
     }
 
     #[inline(always)]
-    fn allocate_quickly<const BIASED: bool>(&self, class: usize) -> Option<Address> {
+    fn allocate_quickly<const BIASED: bool>(
+        &self,
+        class: usize,
+        in_lane: impl FnOnce(&Lane),
+    ) -> Option<Address> {
         let backing = &*self.backing;
         if backing.detours.any(detours::OF_SMALL_ALLOCATE) {
             return None;
         }
-        let (address, ticks) = backing.lanes.allocate_quickly::<BIASED>(class)?;
+        let (address, ticks) = backing.lanes.allocate_quickly::<BIASED>(class, in_lane)?;
         Some(self.after_tick(ticks, address))
     }
 
@@ -176,11 +192,22 @@ impl Front {
     /// Nothing uses the block any more, but for streams whose use was recorded.
     #[inline(always)]
     pub unsafe fn free(&self, address: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.free_and(address, |_| ()) }
+    }
+
+    /// Frees. If that takes the fastest path, `in_lane` runs last before the lane is unlocked.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[inline(always)]
+    pub unsafe fn free_and(&self, address: Address, in_lane: impl FnOnce(&Lane)) -> Result<()> {
         let Some(slab) = SLABS.likely(address) else {
             // SAFETY: the caller's promise.
             return unsafe { self.free_large(address) };
         };
-        if self.free_quickly::<true>(slab, address) {
+        if self.free_quickly::<true>(slab, address, in_lane) {
             return Ok(());
         }
         // SAFETY: the caller's promise.
@@ -189,7 +216,7 @@ impl Front {
 
     #[inline(never)]
     unsafe fn free_unbiased(&self, address: Address, slab: SlabSpan) -> Result<()> {
-        if self.free_quickly::<false>(slab, address) {
+        if self.free_quickly::<false>(slab, address, |_| ()) {
             return Ok(());
         }
         // SAFETY: the caller's promise.
@@ -197,12 +224,17 @@ impl Front {
     }
 
     #[inline(always)]
-    fn free_quickly<const BIASED: bool>(&self, slab: SlabSpan, address: Address) -> bool {
+    fn free_quickly<const BIASED: bool>(
+        &self,
+        slab: SlabSpan,
+        address: Address,
+        in_lane: impl FnOnce(&Lane),
+    ) -> bool {
         let backing = &*self.backing;
         !backing.detours.any(detours::OF_FREE)
             && backing
                 .lanes
-                .end_quickly::<BIASED>(slab, address, FREE)
+                .end_quickly::<BIASED>(slab, address, FREE, in_lane)
                 .is_some()
     }
 

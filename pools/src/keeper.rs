@@ -9,9 +9,12 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Weak};
 
+use usmpool_providers::{Address, Result};
+
 use crate::PoolHandle;
 use crate::front::Front;
 use crate::gate::Gate;
+use crate::lanes::Lane;
 use crate::lock::Patience;
 
 /// Keeps the count from reaching zero before the lanes' parts are in it.
@@ -39,6 +42,12 @@ impl Keeper {
             return false;
         }
         let (lane, _locked) = self.front.backing.lanes.enter();
+        self.count_in(lane, change)
+    }
+
+    /// The same in a lane that the caller has locked.
+    #[inline(always)]
+    fn count_in(&self, lane: &Lane, change: i64) -> bool {
         // `gather` sets the flag and then takes this lock, so it sees the count or we see the flag.
         let counts = !self.gathered.load(Relaxed);
         if counts {
@@ -84,6 +93,37 @@ impl Hold {
         &self.keeper.front
     }
 
+    /// Another hold. `counted` says that a lane has counted it already.
+    #[inline(always)]
+    fn another(&self, counted: bool) -> Self {
+        if !counted && !self.keeper.count_in_lane(1) {
+            return Self::separate(Arc::clone(&self.keeper));
+        }
+        Self {
+            // SAFETY: the first handle's hold is joint, and lasts until the lanes are gathered. This one was
+            // counted before that, so the joint reference lasts until it is dropped.
+            keeper: unsafe { std::ptr::read(&self.keeper) },
+            joint: true,
+        }
+    }
+
+    /// Frees a block and ends its hold, if possible in one visit to the lane.
+    ///
+    /// # Safety
+    ///
+    /// As for [`PoolHandle::free`].
+    #[inline(always)]
+    pub unsafe fn free(self, address: Address) -> Result<()> {
+        let mut ended = false;
+        let end = |lane: &Lane| ended = self.joint && self.keeper.count_in(lane, -1);
+        // SAFETY: the caller's promise. Once `end` has run, the free only unlocks, which `gather` waits for.
+        let freed = unsafe { self.front().free_and(address, end) };
+        if ended {
+            std::mem::forget(self);
+        }
+        freed
+    }
+
     fn separate(keeper: Arc<Keeper>) -> Self {
         Self {
             keeper: ManuallyDrop::new(keeper),
@@ -96,21 +136,6 @@ impl Hold {
         if !self.joint || self.keeper.joint_holds.fetch_sub(1, AcqRel) == 1 {
             // SAFETY: the reference is this hold's alone by now, and only `drop` calls this.
             unsafe { ManuallyDrop::drop(&mut self.keeper) }
-        }
-    }
-}
-
-impl Clone for Hold {
-    #[inline(always)]
-    fn clone(&self) -> Self {
-        if !self.keeper.count_in_lane(1) {
-            return Self::separate(Arc::clone(&self.keeper));
-        }
-        Self {
-            // SAFETY: the first handle's hold is joint, and lasts until the lanes are gathered. The
-            // count above came before that, so the joint reference lasts until this copy is dropped.
-            keeper: unsafe { std::ptr::read(&self.keeper) },
-            joint: true,
         }
     }
 }
@@ -129,6 +154,22 @@ pub(crate) struct Handles {
     /// Saves each call a step. It is dropped before the hold, so the keeper's is the last.
     pub front: Arc<Front>,
     pub hold: Hold,
+}
+
+impl Handles {
+    /// A hold for a block that has been allocated.
+    pub fn hold(&self) -> Hold {
+        self.hold.another(false)
+    }
+
+    /// Allocates a block with its hold, if possible in one visit to the lane.
+    #[inline(always)]
+    pub fn allocate(&self, size: u64, align: u64) -> Result<(Address, Hold)> {
+        let mut counted = false;
+        let count = |lane: &Lane| counted = self.hold.keeper.count_in(lane, 1);
+        let address = self.front.allocate_and(size, align, count)?;
+        Ok((address, self.hold.another(counted)))
+    }
 }
 
 impl Drop for Handles {
@@ -209,6 +250,20 @@ mod tests {
         blocks.pop();
         assert_ne!(provider.stats().allocated, 0);
         blocks.pop();
+        assert_eq!(provider.stats().allocated, 0);
+    }
+
+    #[test]
+    fn blocks_on_the_fast_path_are_counted_before_and_after_the_last_handle() {
+        let (provider, pool) = arena();
+        (0..3000).for_each(|_| drop(pool.allocate(512)));
+        let mut blocks = Vec::from_iter((0..10).map(|_| pool.allocate(512).unwrap()));
+        blocks.truncate(5);
+        assert_eq!(pool.backing().lanes.holds(), 5);
+        drop(pool);
+        blocks.truncate(1);
+        assert_ne!(provider.stats().allocated, 0);
+        blocks.clear();
         assert_eq!(provider.stats().allocated, 0);
     }
 

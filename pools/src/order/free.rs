@@ -78,7 +78,7 @@ impl Front {
         match SLABS.likely(address).and_then(|slab| {
             self.backing
                 .lanes
-                .end_quickly::<true>(slab, address, PARKED)
+                .end_quickly::<true>(slab, address, PARKED, |_| ())
         }) {
             Some(size) => {
                 self.stash::<FOLLOWS>(address, self.quick.class_for(size, 0), size, stream)

@@ -97,7 +97,11 @@ fn own_block<'a>(
 impl Lanes {
     /// Hands out the top block of a shelf, and says whether it is time to look at the clock.
     #[inline(always)]
-    pub fn allocate_quickly<const BIASED: bool>(&self, class: usize) -> Option<(Address, bool)> {
+    pub fn allocate_quickly<const BIASED: bool>(
+        &self,
+        class: usize,
+        in_lane: impl FnOnce(&Lane),
+    ) -> Option<(Address, bool)> {
         let (lane, mut cache) = self.try_enter::<BIASED>()?;
         let shelf = cache.shelves.get_mut(class)?;
         let block = *shelf.ready.last()?;
@@ -106,6 +110,7 @@ impl Lanes {
         shelf.ready.truncate(rest);
         shelf.allocations += 1;
         block.state.store(LIVE, Relaxed);
+        in_lane(lane);
         Some((block.address, ticks))
     }
 
@@ -116,6 +121,7 @@ impl Lanes {
         span: SlabSpan,
         address: Address,
         to: u8,
+        in_lane: impl FnOnce(&Lane),
     ) -> Option<u64> {
         span.prefetch_states();
         let (lane, mut cache) = self.try_enter::<BIASED>()?;
@@ -127,6 +133,7 @@ impl Lanes {
         }
         if change_own(block, shared, LIVE, to) {
             if lane.ledger.try_subtract(size) {
+                in_lane(lane);
                 return Some(size);
             }
             block.state.store(LIVE, Relaxed);

@@ -172,13 +172,13 @@ fn a_thread_alone_in_its_lane_earns_the_fast_path() {
     let pool = arena("");
     (0..2000).for_each(|_| drop(pool.allocate(KIB)));
     let (lanes, class) = (&pool.backing().lanes, pool.front().quick.class_for(KIB, 0));
-    let allocated = lanes.allocate_quickly::<true>(class.unwrap());
+    let allocated = lanes.allocate_quickly::<true>(class.unwrap(), |_| ());
     assert_eq!(allocated.is_some(), os::has_process_barrier());
     let Some((address, _)) = allocated else {
         return;
     };
     let slab = SLABS.likely(address).unwrap();
-    let free = |at| lanes.end_quickly::<true>(slab, at, FREE);
+    let free = |at| lanes.end_quickly::<true>(slab, at, FREE, |_| ());
     assert_eq!(pool.stats().in_use, KIB);
     assert_eq!(
         [address.offset(1), address, address].map(free),
