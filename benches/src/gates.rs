@@ -11,12 +11,13 @@ use crate::workloads::script::{Script, Shape, free_all};
 use crate::workloads::small::{FEW, MANY};
 
 /// The most instructions a call may take through Rust and through libumf.so.1, loop included.
-const INSTRUCTIONS: [(&str, f64, f64); 6] = [
-    ("disjoint/700-live", 130.0, 147.0),
-    ("disjoint/free-by-address", 154.0, 172.0),
-    ("disjoint/pool-from-pointer", 65.0, 87.0),
-    ("arena/700-live", 130.0, 147.0),
-    ("arena/free-by-address", 154.0, 172.0),
+const INSTRUCTIONS: [(&str, f64, f64); 7] = [
+    ("disjoint/700-live", 120.0, 135.0),
+    ("disjoint/free-by-address", 145.0, 160.0),
+    ("disjoint/pool-from-pointer", 65.0, 85.0),
+    ("arena/700-live", 120.0, 135.0),
+    ("arena/free-by-address", 145.0, 160.0),
+    ("allocation/arena-owned", 162.0, 143.0),
     ("allocation/arena-large", 550.0, 565.0),
 ];
 
