@@ -26,7 +26,9 @@ pub(crate) type Id = u32;
 /// The extent that stands for none. It is never free, so nothing merges with it.
 const NONE: Id = 0;
 
+/// A cache line, so that finding one takes a shift.
 #[derive(Clone, Copy)]
+#[repr(align(64))]
 pub(crate) struct Extent {
     pub start: u64,
     pub size: u64,
@@ -99,7 +101,8 @@ pub(crate) struct Area {
 #[derive(Default)]
 pub(crate) struct Heap {
     extents: Vec<Extent>,
-    spare_extents: Vec<Id>,
+    /// The first of the unused extents, which are linked by `after`.
+    spare_extent: Id,
     pub areas: Vec<Area>,
     spare_areas: Vec<u32>,
     /// By label.
@@ -125,16 +128,23 @@ impl Heap {
 
     #[inline(always)]
     fn create(&mut self, extent: Extent) -> Id {
-        match self.spare_extents.pop() {
-            Some(id) => {
-                self.extents[id as usize] = extent;
-                id
-            }
-            None => {
-                self.extents.push(extent);
-                (self.extents.len() - 1) as Id
-            }
+        if self.spare_extent == NONE {
+            self.add_spare();
         }
+        let id = self.spare_extent;
+        self.spare_extent = std::mem::replace(&mut self.extents[id as usize], extent).after;
+        id
+    }
+
+    #[cold]
+    fn add_spare(&mut self) {
+        self.spare_extent = self.extents.len() as Id;
+        self.extents.push(Extent::BLANK);
+    }
+
+    #[inline(always)]
+    fn discard(&mut self, id: Id) {
+        self.extents[id as usize].after = std::mem::replace(&mut self.spare_extent, id);
     }
 
     #[inline(always)]
@@ -183,7 +193,7 @@ impl Heap {
     pub fn remove_area(&mut self, area: u32) {
         for id in self.extents_of(area).collect::<Vec<_>>() {
             self.unbin(id);
-            self.spare_extents.push(id);
+            self.discard(id);
         }
         self.areas[area as usize] = Area::default();
         self.spare_areas.push(area);
@@ -248,7 +258,7 @@ impl Heap {
         joined.after = next.after;
         joined.label = joined.label.max(next.label);
         joined.sequence = joined.sequence.max(next.sequence);
-        self.spare_extents.push(next_id);
+        self.discard(next_id);
     }
 
     /// Makes a block of `size` bytes at `start`, in the free extent `id` and as many of its free
