@@ -53,6 +53,31 @@ fn the_pool_does_not_grow_and_nobody_else_meets_the_busy_memory() {
 }
 
 #[test]
+fn the_chunks_that_were_freed_first_move_first() {
+    let bench = bench();
+    let (pool, device) = (bench.pool(), &bench.device);
+    let queue = device.stream();
+    let stream: StreamHandle = queue.clone();
+    let blocks = [(); 8].map(|()| pool.allocate_on(SIZE, 0, &stream).unwrap());
+    let [earlier, _later] = [[0, 2], [4, 6]].map(|holes| {
+        for block in holes.map(|index| blocks[index]) {
+            queue.launch(&[(block, SIZE)]).unwrap();
+            // SAFETY: the block is live, and only this stream uses it.
+            unsafe { pool.free_on(block, &stream) }.unwrap();
+        }
+        // The pool records an event of its own here.
+        pool.trim(u64::MAX).unwrap();
+        queue.event()
+    });
+    pool.allocate_on(2 * SIZE, 0, &stream).unwrap();
+    earlier.finish();
+    pool.trim(u64::MAX).unwrap();
+    let backed = [0, 2, 4, 6].map(|index| device.is_backed(blocks[index], SIZE));
+    assert_eq!(backed, [false, false, true, true]);
+    queue.finish();
+}
+
+#[test]
 fn a_mapping_that_fails_halfway_leaves_the_memory_pending() {
     for nth in 1..=40 {
         let bench = bench();

@@ -5,6 +5,8 @@
 //! keeps the two uses apart. Its old mapping stays as a *ghost* until the stream has passed the free. No
 //! block is placed on a ghost, and a chunk that has one does not move again.
 
+use std::cmp::Reverse;
+
 use usmpool_providers::Result;
 
 use super::reservation::Reservation;
@@ -13,7 +15,8 @@ use crate::Range;
 use crate::heap::{CLEAN, Ghost, Mark};
 
 impl Contents {
-    /// The slots, each with its mark, whose chunks the stream of `request` could take.
+    /// The slots, each with its mark, whose chunks the stream of `request` could take. The last ones were
+    /// freed first, so their ghosts would be the soonest gone.
     pub fn own_pending_slots(
         &mut self,
         range: Reservation,
@@ -25,6 +28,7 @@ impl Contents {
             return Vec::new();
         };
         own.retain(|slot| idle.binary_search(slot).is_err() && !chunks.slots[*slot].unvouched);
+        own.sort_by_key(|&slot| Reverse(chunks.slots[slot].sequence));
         own.into_iter()
             .map(|slot| {
                 (
