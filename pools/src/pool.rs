@@ -19,6 +19,7 @@ pub struct Range {
 
 impl Range {
     /// Whether `address` is in the range.
+    #[inline]
     pub fn contains(&self, address: Address) -> bool {
         address.get().wrapping_sub(self.address.get()) < self.size
     }

@@ -157,8 +157,8 @@ impl<O> Mappings<O> {
     ) -> Option<(Slot, Range, &O)> {
         let holding = |slot| {
             let mapping = self.all.get(slot)?;
-            let holds = address.get().wrapping_sub(mapping.address.get()) < mapping.origin.size;
-            (holds && wanted(mapping)).then(|| (slot, mapping.range(), &mapping.owner))
+            let range = mapping.range();
+            (range.contains(address) && wanted(mapping)).then_some((slot, range, &mapping.owner))
         };
         holding(self.latest).or_else(|| {
             let below = &self.by_address[self.by_address.partition_point(|it| it.0.0 > address)..];
@@ -232,6 +232,7 @@ impl<O> Mapping<O> {
         hash(hasher, self.importer, &self.origin)
     }
 
+    #[inline]
     fn range(&self) -> Range {
         Range {
             address: self.address,

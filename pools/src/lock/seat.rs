@@ -1,9 +1,10 @@
 //! What a thread keeps: its lane, and a seat once it is busy enough to earn a lock's bias.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
 use super::RANKS;
+use crate::owner::locked;
 
 /// Where a thread shows which biased locks it is inside. Seats are reused and never freed, so a lock
 /// may name one whose thread has ended.
@@ -90,14 +91,14 @@ impl Thread {
 static VACANT: Mutex<Vec<&'static Seat>> = Mutex::new(Vec::new());
 
 pub(crate) fn pause_seats(pause: &mut crate::fork::Pause) {
-    pause.keep(crate::owner::locked(&VACANT));
+    pause.keep(locked(&VACANT));
 }
 
 struct Lease(&'static Seat);
 
 impl Lease {
     fn take() -> Self {
-        let vacant = VACANT.lock().unwrap_or_else(PoisonError::into_inner).pop();
+        let vacant = locked(&VACANT).pop();
         let seat = vacant.unwrap_or_else(|| Box::leak(Box::default()));
         seat.vacant.store(false, Relaxed);
         THREAD.set(Thread {
@@ -115,9 +116,6 @@ impl Drop for Lease {
             ..THREAD.get()
         });
         self.0.vacant.store(true, Relaxed);
-        VACANT
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push(self.0);
+        locked(&VACANT).push(self.0);
     }
 }

@@ -26,17 +26,16 @@ impl Timeline {
     #[cold]
     fn is_due(&mut self) -> bool {
         let now = Instant::now();
-        let due = self.next_event.is_none_or(|next| now >= next);
+        let due = self.is_late(now);
         if due {
             self.next_event = Some(now + EVENT_INTERVAL);
         }
         due
     }
 
-    /// The same answer, for a caller that will not record the event.
     #[cold]
-    fn is_late(&self) -> bool {
-        self.next_event.is_none_or(|next| Instant::now() >= next)
+    fn is_late(&self, now: Instant) -> bool {
+        self.next_event.is_none_or(|next| now >= next)
     }
 }
 
@@ -64,7 +63,7 @@ impl Front {
                 && !(looks
                     && SLABS.likely(address).is_none()
                     && self.heap.as_ref().is_some_and(|heap| heap.moves_chunks())
-                    && timeline.is_late())
+                    && timeline.is_late(Instant::now()))
         })
     }
 
