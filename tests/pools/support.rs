@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock, RwLock};
 
 use usmpool::sim::{SimConfig, SimDevice};
 use usmpool::{
-    ManualClock, MemoryKind, PoolBuilder, PoolHandle, PoolKind, ProviderHandle, discovery,
+    FreePolicy, ManualClock, MemoryKind, PoolBuilder, PoolHandle, PoolKind, ProviderHandle,
+    discovery,
 };
 
 pub const KIB: u64 = 1 << 10;
@@ -75,6 +76,14 @@ impl Variant {
 }
 
 impl Bench {
+    /// The provider's free then waits for nothing, so only the pool's care protects the memory.
+    pub fn with_immediate_frees(self) -> Self {
+        self.provider
+            .set_free_policy(FreePolicy::Immediate)
+            .unwrap();
+        self
+    }
+
     pub fn pool(&self) -> PoolHandle {
         self.pool_with(|builder| builder)
     }

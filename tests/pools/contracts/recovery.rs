@@ -1,7 +1,7 @@
 //! Before a refusal, the least disturbing step that is enough.
 
 use usmpool::sim::SimCall;
-use usmpool::{Effort, ErrorKind, FreePolicy, Shortage};
+use usmpool::{Effort, ErrorKind, Shortage};
 
 use super::{Queue, blocks, churn};
 use crate::support::{DISJOINT, GIB, MIB, Variant, on};
@@ -57,11 +57,7 @@ fn a_pool_waits_for_its_own_work_before_a_siblings(variant: Variant) {
 }
 
 fn the_budget_makes_a_pool_wait_only_if_its_idle_memory_is_not_enough(variant: Variant) {
-    let bench = variant.on(GIB);
-    bench
-        .provider
-        .set_free_policy(FreePolicy::Immediate)
-        .unwrap();
+    let bench = variant.on(GIB).with_immediate_frees();
     let pool = bench.pool();
     churn(&pool, 1, 2 * MIB);
     pool.trim(0).unwrap();

@@ -63,11 +63,7 @@ fn the_free_policy_covers_a_slab_too(variant: Variant) {
 
 fn a_pool_that_cannot_wait_for_its_work_leaves_its_memory_allocated(variant: Variant) {
     // Its final checks would find that memory.
-    let bench = std::mem::ManuallyDrop::new(variant.on(GIB));
-    bench
-        .provider
-        .set_free_policy(FreePolicy::Immediate)
-        .unwrap();
+    let bench = std::mem::ManuallyDrop::new(variant.on(GIB).with_immediate_frees());
     let queue = Queue::new(&bench, &bench.pool());
     let pending = [KIB, MIB].map(|size| (queue.leave_pending(1, size)[0], size));
     bench
@@ -212,11 +208,7 @@ fn pending_memory_of_its_own_and_clean_memory_make_one_block(variant: Variant) {
 
 #[test]
 fn a_failed_mapping_leaves_the_streams_memory_pending() {
-    let bench = VIRTUAL.on(GIB);
-    bench
-        .provider
-        .set_free_policy(FreePolicy::Immediate)
-        .unwrap();
+    let bench = VIRTUAL.on(GIB).with_immediate_frees();
     let pool = bench.pool();
     let queue = Queue::new(&bench, &pool);
     let [early, _, late] = [(); 3].map(|()| pool.allocate(2 * MIB).unwrap());
@@ -235,11 +227,7 @@ fn a_failed_mapping_leaves_the_streams_memory_pending() {
 
 #[test]
 fn no_chunk_moves_during_a_capture() {
-    let bench = VIRTUAL.on(GIB);
-    bench
-        .provider
-        .set_free_policy(FreePolicy::Immediate)
-        .unwrap();
+    let bench = VIRTUAL.on(GIB).with_immediate_frees();
     let pool = bench.pool();
     let [idle, _fence] = [10, 2].map(|size| pool.allocate(size * MIB).unwrap());
     drop(idle);

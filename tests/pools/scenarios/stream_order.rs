@@ -244,11 +244,7 @@ impl Event for Touchy {
 }
 
 fn an_event_that_fails_or_panics_releases_nothing(variant: Variant) {
-    let bench = variant.on(GIB);
-    bench
-        .provider
-        .set_free_policy(FreePolicy::Immediate)
-        .unwrap();
+    let bench = variant.on(GIB).with_immediate_frees();
     let (pool, (a, on_a)) = (bench.pool(), stream(&bench));
     let [failing, panicking] = [(); 2].map(|()| written(&pool, 400 * MIB, &a));
     let touchy = Arc::new(Touchy(false.into()));
