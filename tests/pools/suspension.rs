@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use usmpool::sim::SimConfig;
+use usmpool::sim::{SimCall, SimConfig, SimStreamConfig};
 use usmpool::{Block, Contents, ErrorKind, PoolHandle, StreamHandle};
 
 use crate::support::*;
@@ -176,6 +176,33 @@ fn no_failure_of_any_call_loses_anything() {
         if bench.device.counters().injected_failures == 0 {
             return assert!(nth > 100);
         }
+    }
+}
+
+#[test]
+fn a_free_whose_event_could_not_be_recorded_is_no_obstacle() {
+    for size in [512, 30 * MIB] {
+        let bench = device(GIB, GIB);
+        let pool = bench.pool();
+        let blocks = filled(&bench, &pool);
+        let stream: StreamHandle = bench.device.stream_with(SimStreamConfig {
+            records_anywhere: false,
+            ..SimStreamConfig::default()
+        });
+        let freed = pool.allocate_on(size, 0, &stream).unwrap();
+        bench
+            .device
+            .fail_next(SimCall::Record, 1, ErrorKind::Driver);
+        unsafe { pool.free_on(freed, &stream) }.unwrap();
+
+        unsafe { pool.suspend(Contents::Save) }.unwrap();
+        assert_eq!(bench.device.counters().used, 0);
+        pool.resume().unwrap();
+        assert_eq!(intact(&bench, &blocks), blocks.len());
+        pool.retire_stream(&stream).unwrap();
+        drop(blocks);
+        pool.trim(0).unwrap();
+        assert_eq!(pool.stats().held, 0);
     }
 }
 

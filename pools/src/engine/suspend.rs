@@ -205,14 +205,15 @@ impl PoolCore {
 }
 
 impl Call<'_> {
-    /// Waits for the device, and has the pool learn that every free is complete.
+    /// Waits for the device, and has the pool learn that its frees are complete. A free whose event could not be
+    /// recorded stays pending, and its memory is moved like a live block's.
     fn settle(&self) -> Result<()> {
         self.core.backing.provider().wait_idle()?;
-        self.core.streams.wait_for_pending()
+        self.core.streams.wait_for_awaitable()
     }
 
     /// The bytes worth saving, in order, and cut at the ends of the device's pieces. A parked block is among
-    /// them, since by now only a graph can be keeping it. A slab's few gaps cost less to copy than to skip.
+    /// them, since a graph may be keeping it. A slab's few gaps cost less to copy than to skip.
     fn live_ranges(&self, pieces: &Pieces<'_>) -> Result<Vec<Range>> {
         let mut blocks = self.arena.blocks()?;
         for (block, _) in blocks.iter_mut().filter(|it| it.1 == BlockState::LENT) {
@@ -323,7 +324,7 @@ impl Call<'_> {
         }
         let core = self.core;
         // What has been freed meanwhile needs no memory. If that fails, it gets some.
-        let _ = (core.streams.wait_for_pending())
+        let _ = (core.streams.wait_for_awaitable())
             .and(core.trim_device(0))
             .and(self.arena.forget_idle());
         let (restored, lacking) = (Cell::new(None), Cell::new(0));
