@@ -237,11 +237,11 @@ impl Backing {
     /// # Safety
     ///
     /// As for [`release`](Self::release).
-    unsafe fn abandon_memory_of(&self, region: RegionSpan, evidence: Evidence) {
+    unsafe fn abandon_memory_of(&self, region: RegionSpan) {
         let Range { address, size } = region.range();
         // SAFETY: the caller's promise.
         let outcome = unsafe {
-            let unmap = || self.free_mapped(region, evidence);
+            let unmap = || self.free_mapped(region, Evidence::UsersWord);
             match (region.detail.form.load(), region.detail.home.load()) {
                 (Form::Allocation, Home::Host) => self.provider.host_memory().map(|host| {
                     host.abandon(address, size);
@@ -364,7 +364,7 @@ impl Drop for Backing {
             REGIONS.hide(region);
             if !self.is_leaking() {
                 // SAFETY: the pool is gone, and its blocks' lives with it.
-                unsafe { self.abandon_memory_of(region, Evidence::UsersWord) }
+                unsafe { self.abandon_memory_of(region) }
             }
             REGIONS.recycle(region);
         }

@@ -10,7 +10,7 @@ use usmpool_providers::{Address, Error, ErrorKind, Result};
 
 use super::recovery::Need;
 use super::{CUSTOM, PoolCore};
-use crate::base::{HostUse, Idleness, Range, Sweep};
+use crate::base::{HostUse, Range, Sweep};
 use crate::pool::{Arena, Proxy, Request, SlabPool};
 use crate::stream::HostWait;
 
@@ -152,19 +152,14 @@ impl PoolCore {
     }
 
     /// Returns at least `bytes` of idle host memory if there is that much, and says how much.
-    fn release_overflow(&self, mut bytes: u64) -> Result<u64> {
+    fn release_overflow(&self, bytes: u64) -> Result<u64> {
         let before = self.backing.overflow.bytes();
         if before == 0 || bytes == 0 || self.backing.is_capturing() {
             return Ok(0);
         }
         self.streams.poll(HostWait::Allowed);
-        let choose = |size, _: &mut Idleness| {
-            let wanted = bytes != 0;
-            bytes = bytes.saturating_sub(size);
-            wanted
-        };
         self.arena()
-            .map(|arena| arena.release_overflow(choose))
+            .map(|arena| arena.release_overflow_bytes(bytes))
             .transpose()?;
         Ok(before.saturating_sub(self.backing.overflow.bytes()))
     }

@@ -237,30 +237,30 @@ impl LevelZeroContext {
         if !self.driver().reports_free_memory {
             return None;
         }
-        let mut usable = ze_device_usablemem_size_ext_properties_t::default();
-        let mut properties = ze_device_properties_t {
-            pNext: link(&mut usable),
-            ..Default::default()
-        };
-        // SAFETY: the device is this context's, and the driver has the extension.
-        unsafe {
-            call!(
-                self.api(),
-                zeDeviceGetProperties(device.handle, &mut properties)
-            )
-        }
-        .ok()?;
+        // SAFETY: the structure extends a device's properties.
+        let usable: ze_device_usablemem_size_ext_properties_t = unsafe { self.extension(device) }?;
         Some(usable.currUsableMemSize)
     }
 
     /// The number by which Windows knows the device.
     pub(super) fn luid_of(&self, device: &LevelZeroDevice) -> Option<os::Luid> {
-        let mut identity = ze_device_luid_ext_properties_t::default();
+        // SAFETY: the structure extends a device's properties.
+        let identity: ze_device_luid_ext_properties_t = unsafe { self.extension(device) }?;
+        Some(identity.luid)
+    }
+
+    /// An extension of a device's properties. A driver that does not know it leaves it at its default.
+    ///
+    /// # Safety
+    ///
+    /// `T` is a structure that `ze_device_properties_t` may link to.
+    unsafe fn extension<T: Default>(&self, device: &LevelZeroDevice) -> Option<T> {
+        let mut extension = T::default();
         let mut properties = ze_device_properties_t {
-            pNext: link(&mut identity),
+            pNext: link(&mut extension),
             ..Default::default()
         };
-        // SAFETY: the device is this context's. A driver skips an extension that it does not know.
+        // SAFETY: the device is this context's, and the caller vouches for the structure.
         unsafe {
             call!(
                 self.api(),
@@ -268,7 +268,7 @@ impl LevelZeroContext {
             )
         }
         .ok()?;
-        Some(identity.luid)
+        Some(extension)
     }
 
     /// Waits for all work on every device: any of them may be using a given allocation.

@@ -11,7 +11,7 @@ use super::heap::{ArenaHeap, Growth, HeapState, Request, Waiting};
 use super::mapping::Turn;
 use super::range::Planner;
 use super::reservation::Reservation;
-use super::{Arena, HOST};
+use super::{Arena, HOST, countdown};
 use crate::base::{FreePoint, Home, HostUse, Idleness, Range, StreamId};
 use crate::extent::Mapping;
 
@@ -35,6 +35,12 @@ impl Arena {
         mut choose: impl FnMut(u64, &mut Idleness) -> bool,
     ) -> Result<()> {
         (self.large.release_chunks(Home::Host, &mut choose)).and(self.host.shrink(choose))
+    }
+
+    /// Returns at least `bytes` of idle host memory, if there is that much.
+    pub fn release_overflow_bytes(&self, bytes: u64) -> Result<()> {
+        let mut wanted = countdown(bytes);
+        self.release_overflow(|size, _| wanted(size))
     }
 
     /// Whether a block, or a graph's memory, is on a chunk of the host's. It looks at every slot and free extent.
