@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::sync::Mutex;
 
 use usmpool::{Block, PoolHandle, PoolKind, discovery};
+use usmpool_rig::starved;
 
 use crate::support::{GIB, KIB, MIB, PRESENT, Variant, alone, assert_mentions, on};
 
@@ -75,4 +76,16 @@ fn blocks_and_pools_may_go_in_atexit_after_the_driver_has_shut_down() {
         }
     });
     output.inspect(|output| assert_mentions(output, &["freed at exit"]));
+}
+
+#[test]
+fn a_new_thread_needs_no_host_memory_for_blocks_that_the_pool_has() {
+    alone(|| {
+        let [pool, ..] = pools_on("host");
+        let kept = pool.allocate(KIB).unwrap();
+        let churn = || (0..3000).all(|_| pool.allocate(KIB).is_ok());
+        let thread = std::thread::scope(|scope| scope.spawn(|| starved(churn)).join());
+        assert!(thread.unwrap());
+        drop(kept);
+    });
 }

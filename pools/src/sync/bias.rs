@@ -1,9 +1,10 @@
 //! What a thread keeps: its lane, and a slot once it is busy enough to earn a lock's bias.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::lock::RANKS;
-use super::primitives::{AtomicBool, AtomicUsize, Mutex, thread_locals};
+use super::primitives::{AtomicBool, AtomicUsize, Mutex, thread_locals, try_new_box};
 use super::{ForkGuards, locked};
 
 /// Where a thread shows which biased locks it is inside. Slots are reused and never freed, so a lock
@@ -54,7 +55,6 @@ cfg_select! {
         use super::local::THREAD;
     }
     _ => {
-        use std::cell::Cell;
         thread_locals! {
             static THREAD: Cell<Thread> = const { Cell::new(Thread { slot: NO_SLOT, lane: 0 }) };
         }
@@ -62,7 +62,7 @@ cfg_select! {
 }
 
 thread_locals! {
-    static LEASE: Lease = Lease::take();
+    static LEASE: Lease = const { Lease(Cell::new(None)) };
 }
 
 impl Thread {
@@ -83,47 +83,79 @@ impl Thread {
         THREAD.with(|thread| std::ptr::from_ref(thread).addr())
     }
 
-    /// Lets this thread earn biases from now on, unless it is ending. No lock may be held: registering the
-    /// slot's destructor takes the dynamic loader's lock, under which a library's constructor may allocate.
+    /// Lets this thread earn biases from now on, unless it is ending or the host has no memory. No lock may be
+    /// held: registering the slot's destructor takes the dynamic loader's lock, under which a library's constructor may allocate.
     #[inline]
     pub fn take_bias_slot() {
         if THREAD.get().slot == NO_SLOT {
-            let _ = LEASE.try_with(|_| ());
+            Lease::take();
         }
     }
 }
 
+/// The slots that no thread has.
+struct VacantSlots {
+    /// It has room for every slot, so that a thread's end needs no memory.
+    slots: Vec<&'static BiasSlot>,
+    ever_made: usize,
+}
+
+impl VacantSlots {
+    const NONE: Self = Self {
+        slots: Vec::new(),
+        ever_made: 0,
+    };
+
+    fn take_or_make(&mut self) -> Option<&'static BiasSlot> {
+        self.slots.pop().or_else(|| {
+            self.slots.try_reserve(self.ever_made + 1).ok()?;
+            let slot = Box::write(try_new_box()?, BiasSlot::default());
+            self.ever_made += 1;
+            Some(Box::leak(slot))
+        })
+    }
+}
+
 #[cfg(loom)]
-loom::lazy_static!(static ref VACANT: Mutex<Vec<&'static BiasSlot>> = Mutex::default(););
+loom::lazy_static!(static ref VACANT: Mutex<VacantSlots> = Mutex::new(VacantSlots::NONE););
 #[cfg(not(loom))]
-static VACANT: Mutex<Vec<&'static BiasSlot>> = Mutex::new(Vec::new());
+static VACANT: Mutex<VacantSlots> = Mutex::new(VacantSlots::NONE);
 
 pub(crate) fn lock_bias_slots(guards: &mut ForkGuards) {
     guards.keep(locked(&VACANT));
 }
 
-struct Lease(&'static BiasSlot);
+/// A thread's hold on its slot, which it gives up as it ends.
+struct Lease(Cell<Option<&'static BiasSlot>>);
 
 impl Lease {
-    fn take() -> Self {
-        let vacant = locked(&VACANT).pop();
-        let slot = vacant.unwrap_or_else(|| Box::leak(Box::default()));
+    #[cold]
+    fn take() {
+        let Some(slot) = locked(&VACANT).take_or_make() else {
+            return;
+        };
         slot.vacant.store(false, Relaxed);
         THREAD.set(Thread {
             slot: slot.word(),
             ..THREAD.get()
         });
-        Self(slot)
+        if LEASE.try_with(|lease| lease.0.set(Some(slot))).is_err() {
+            Self::give_up(slot);
+        }
+    }
+
+    fn give_up(slot: &'static BiasSlot) {
+        THREAD.set(Thread {
+            slot: NO_SLOT,
+            ..THREAD.get()
+        });
+        slot.vacant.store(true, Relaxed);
+        locked(&VACANT).slots.push(slot);
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        THREAD.set(Thread {
-            slot: NO_SLOT,
-            ..THREAD.get()
-        });
-        self.0.vacant.store(true, Relaxed);
-        locked(&VACANT).push(self.0);
+        self.0.take().into_iter().for_each(Self::give_up);
     }
 }

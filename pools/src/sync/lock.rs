@@ -31,7 +31,8 @@ const USED: usize = 1;
 const VISITED: usize = 2;
 
 /// Taking a bias away costs microseconds, so each time it takes twice as many turns to earn again.
-const FIRST_STREAK: u32 = if cfg!(loom) { 1 } else { 1 << 10 };
+/// Models and fuzzers make few calls, and must reach the biased paths all the same.
+const FIRST_STREAK: u32 = if cfg!(any(loom, fuzzing)) { 1 } else { 1 << 10 };
 const LONGEST_STREAK: u32 = 1 << 16;
 
 struct Streak {

@@ -6,5 +6,5 @@ pub(crate) use std::thread::sleep;
 pub(crate) use std::thread_local as thread_locals;
 
 pub(crate) use crossbeam_utils::Backoff as Spinner;
-pub(crate) use usmpool_providers::HeldRank;
 pub(crate) use usmpool_providers::os::{has_process_barrier, process_barrier};
+pub(crate) use usmpool_providers::{HeldRank, try_new_box};

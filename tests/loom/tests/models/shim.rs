@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
+use std::mem::MaybeUninit;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -16,6 +17,10 @@ pub fn has_process_barrier() -> bool {
 
 pub fn process_barrier() {
     loom::sync::atomic::fence(loom::sync::atomic::Ordering::SeqCst);
+}
+
+pub fn try_new_box<T>() -> Option<Box<MaybeUninit<T>>> {
+    Some(Box::new_uninit())
 }
 
 pub fn sleep(_: Duration) {
