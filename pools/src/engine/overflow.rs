@@ -158,6 +158,8 @@ impl PoolCore {
             return Ok(0);
         }
         self.streams.poll(HostWait::Allowed);
+        // A slab that came from the user's reserve may be on the host. This returns the empty ones to their heap.
+        self.pool.trim(u64::MAX)?;
         self.arena()
             .map(|arena| arena.release_overflow_bytes(bytes))
             .transpose()?;

@@ -9,7 +9,7 @@ use std::ops::Range;
 use usmpool_providers::{Chunk, Result};
 
 use super::GRANULE;
-use crate::base::{Evidence, FreePoint, Home, Idleness, StreamId, ensure};
+use crate::base::{Evidence, FreePoint, Home, Idleness, ensure};
 
 /// Chunks are a multiple of twice this, so that a slot's number takes one multiplication and no division.
 const UNIT: u64 = GRANULE / 2;
@@ -18,8 +18,8 @@ const UNIT: u64 = GRANULE / 2;
 pub(crate) enum Mapping {
     Empty,
     Active,
-    /// The stream may still be using it, up to the slot's sequence number.
-    Stale(StreamId),
+    /// A stream may still be using it, up to this point.
+    Stale(FreePoint),
     /// The chunk has been unmapped, and has yet to move or be destroyed.
     Unmapped,
 }
@@ -33,7 +33,7 @@ pub(crate) struct Slot {
     pub detached: bool,
     /// A thread is changing the mapping, with no lock held.
     pub claimed: bool,
-    /// The sequence number of the last stream-ordered free here.
+    /// The sequence number of the last stream-ordered free here, while a chunk is active.
     pub sequence: u64,
     /// The slots of one chunk form a ring.
     next_alias: usize,
@@ -159,11 +159,8 @@ impl Chunks {
 
     /// What must complete before a stale mapping may be unmapped.
     pub fn last_use(&self, slot: usize) -> FreePoint {
-        let Slot {
-            mapping, sequence, ..
-        } = *self.slot(slot);
-        match mapping {
-            Mapping::Stale(stream) => FreePoint { stream, sequence },
+        match self.slot(slot).mapping {
+            Mapping::Stale(point) => point,
             _ => FreePoint::NONE,
         }
     }
@@ -311,9 +308,7 @@ impl Chunks {
             self.slots[target].home = old.home;
             self.slots[source].next_alias = target;
         }
-        self.change(source, |it| {
-            (it.mapping, it.sequence) = (Mapping::Stale(point.stream), point.sequence)
-        });
+        self.change(source, |it| it.mapping = Mapping::Stale(point));
         self.activate(target, point.sequence);
     }
 
