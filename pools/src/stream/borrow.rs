@@ -135,8 +135,8 @@ impl StreamOrder {
                     return Some((self.backing.hand_out(block), Vec::new()));
                 }
             }
-            if let Some((address, waits)) = self.borrow_from_heap(heap, &large, size, when) {
-                return self.order_after(request, address, waits);
+            if let Some(block) = self.borrow_from_heap(heap, &large, size, when) {
+                return self.order_after(request, block);
             }
         }
         let most = if when == Borrow::Anything {
@@ -148,23 +148,17 @@ impl StreamOrder {
             .state
             .lock()
             .take_parked(size..=most, request.align, when)?;
-        // The wait comes first, so that a block which stays pending never counts as in use.
-        let Some(events) = self.wait_on_device(request, &block.waits) else {
-            self.state.lock().deferred.push(block);
-            return None;
-        };
-        self.pool.unpark(block.address).ok()?;
-        self.inherit(block.address, block.waits, request.stream_id());
-        Some((block.address, events))
+        self.order_after(request, block)
     }
 
+    /// Parks a block made of other streams' pending extents.
     fn borrow_from_heap(
         &self,
         heap: &ArenaHeap,
         request: &Request,
         size: u64,
         when: Borrow,
-    ) -> Option<(Address, Vec<Wait>)> {
+    ) -> Option<DeferredFree> {
         let state = self.state.lock();
         let lends = |id| id != request.own && !state.is_captured_memory(id);
         let lenders = state
@@ -189,8 +183,12 @@ impl StreamOrder {
                 _ => waits.push(Wait::Point(point)),
             }
         })?;
-        drop(state);
-        Some((self.backing.hand_out(block), waits))
+        Some(DeferredFree {
+            address: block.address,
+            size: block.size,
+            waits,
+            home: StreamId::NONE,
+        })
     }
 
     /// Makes the stream wait for the oldest large deferred free, which then becomes its own free memory.
@@ -230,27 +228,23 @@ impl StreamOrder {
         waited
     }
 
-    /// Orders the user of a live block after `waits`, or defers the block again.
-    fn order_after(
-        &self,
-        request: &StreamRequest<'_>,
-        address: Address,
-        waits: Vec<Wait>,
-    ) -> Option<Ordered> {
-        let events = self.wait_on_device(request, &waits);
-        let heir = (events.as_ref()).map_or(StreamId::NONE, |_| request.stream_id());
-        self.inherit(address, waits, heir);
-        if events.is_none() {
-            // The block is live and ours. Only a host with no memory refuses, and the block is then lost.
-            let _ = self.defer(address, None, None);
-        }
-        Some((address, events?))
+    /// Orders the request's user after a parked block's waits and hands the block out, or defers it again.
+    fn order_after(&self, request: &StreamRequest<'_>, block: DeferredFree) -> Option<Ordered> {
+        // The wait comes first, so that a block which stays pending never counts as in use.
+        let Some(events) = self.wait_on_device(request, &block.waits) else {
+            self.state.lock().deferred.push(block);
+            return None;
+        };
+        self.pool.unpark(block.address).ok()?;
+        self.inherit(block.address, block.waits, request.stream_id());
+        Some((block.address, events))
     }
 
     /// Notes what a borrowed block was waiting for. `heir` is the stream that has been ordered behind that, if any.
     fn inherit(&self, address: Address, waits: Vec<Wait>, heir: StreamId) {
         if !waits.is_empty() {
             let mut state = self.state.lock();
+            let heir = state.identity(heir);
             let claims = state.claims.entry(address, &self.backing);
             (claims.inherited, claims.heir) = (waits, heir);
         }

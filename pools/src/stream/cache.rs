@@ -29,11 +29,16 @@ pub(super) struct StreamCache {
 }
 
 impl StreamCache {
-    /// Fails only for want of host memory.
+    /// Fails only for want of host memory, and never for a block that was just taken.
     #[inline]
     pub fn push(&mut self, size: u64, block: Parked) -> Result<()> {
-        self.rows.try_reserve(1).map_err(no_host_memory)?;
-        let row = self.rows.entry(size).or_default();
+        let row = match self.rows.get_mut(&size) {
+            Some(row) => row,
+            None => {
+                self.rows.try_reserve(1).map_err(no_host_memory)?;
+                self.rows.entry(size).or_default()
+            }
+        };
         row.try_reserve(1)?;
         row.push_back(block);
         self.bytes += size;

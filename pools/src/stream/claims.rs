@@ -9,6 +9,7 @@ use super::StreamOrder;
 use super::capture::CaptureId;
 use super::deferred::Wait;
 use super::state::StreamState;
+use super::timeline::StreamIdentity;
 use crate::backing::Backing;
 use crate::base::flags::{CLAIMS, SMALL_CLAIMS};
 use crate::base::{AtomicBlockState, BlockState, FreePoint, StreamId, no_host_memory, not_a_block};
@@ -16,14 +17,14 @@ use crate::pagemap::{SLABS, transition};
 
 #[derive(Default)]
 pub(super) struct BlockClaims {
-    /// The streams that have used the block, each with the generation of its timeline.
-    pub users: Vec<(StreamId, u64)>,
+    /// The streams that have used the block.
+    pub users: Vec<StreamIdentity>,
     /// The capture that it was allocated in.
     pub capture: Option<CaptureId>,
     /// What its memory was waiting for when it was handed out. Its user may never have touched it.
     pub inherited: Vec<Wait>,
     /// The stream that was ordered behind `inherited`, so that a free on it covers those too.
-    pub heir: StreamId,
+    pub heir: Option<StreamIdentity>,
     is_small: bool,
 }
 
@@ -99,10 +100,15 @@ impl StreamState {
         Ok(())
     }
 
+    /// Whether `stream` has been ordered behind the waits that a block inherited.
+    pub fn is_heir(&self, stream: StreamId, claims: &BlockClaims) -> bool {
+        claims.heir.is_some() && claims.heir == self.identity(stream)
+    }
+
     /// Whether a free on `stream` covers every claim on a block.
     pub fn covers_claims(&self, stream: StreamId, claims: &BlockClaims) -> bool {
-        let is_covered =
-            |wait: &Wait| claims.heir == stream || wait.is_on(stream) || self.is_over(wait);
+        let is_heir = self.is_heir(stream, claims);
+        let is_covered = |wait: &Wait| is_heir || wait.is_on(stream) || self.is_over(wait);
         claims.users.is_empty()
             && claims.capture.is_none()
             && claims.inherited.iter().all(is_covered)
@@ -117,12 +123,13 @@ impl StreamOrder {
             .block_at(address)
             .ok_or_else(|| not_a_block(address))?;
         let (mut state, id) = self.open(stream)?;
-        let user = (id, state.timeline(id).generation);
+        let generation = state.timeline(id).generation;
+        let user = StreamIdentity { id, generation };
         state.claims.reserve()?;
         let users = &mut state.claims.entry(block.address, &self.backing).users;
         if !users.contains(&user) {
             // An earlier stream with this id has finished.
-            users.retain(|earlier| earlier.0 != id);
+            users.retain(|earlier| earlier.id != id);
             users.try_reserve(1)?;
             users.push(user);
             state.timeline(id).uses += 1;

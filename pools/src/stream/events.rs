@@ -120,6 +120,8 @@ impl StreamOrder {
                 self.record_or_warn(id, passed);
                 self.query(id);
             }
+            // With no host memory for this, they stay as they are.
+            let _ = self.dissolve_dropped_captures();
         }
     }
 
@@ -178,13 +180,14 @@ impl StreamOrder {
         }
         let mut state = self.state.lock();
         let mut outcome = self.empty_lanes(&mut state, None);
-        let (ids, end) = (state.ids(), state.deferred.next_ticket());
+        let ids = state.ids();
         drop(state);
         for stream in ids {
             let sequence = last_of(self.state.lock().timeline(stream));
             outcome = outcome.and(self.wait_for_point(FreePoint { stream, sequence }, None));
         }
-        let mut next = 0;
+        outcome = outcome.and(self.dissolve_dropped_captures());
+        let (mut next, end) = (0, self.state.lock().deferred.next_ticket());
         while let Some(ticket) = self.next_deferred(next..end) {
             outcome =
                 outcome.and(self.end_events(ticket, |event| wait_on_host(event).map(|()| true)));

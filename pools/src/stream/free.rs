@@ -103,11 +103,13 @@ impl StreamOrder {
     ) -> Result<()> {
         let size = self.pool.park(address)?;
         let parked = self.open(stream).and_then(|(mut state, id)| {
-            let sequence = state.mark(id).sequence;
+            let sequence = state.next_point(id).sequence;
             state
                 .timeline(id)
                 .cache
                 .push(size, Parked { address, sequence })?;
+            // Only now, since a failed free records no event behind its point.
+            state.mark(id);
             Ok((state, id))
         });
         let (mut state, id) = parked.inspect_err(|_| self.undo_park(address, id))?;
@@ -199,12 +201,13 @@ impl StreamOrder {
     /// Records the events that a new deferred free needs, now: later ones would wait for more work.
     fn record_behind(&self, ticket: Ticket, home: Option<(&StreamHandle, StreamId)>) {
         let passed = home.map(|home| home.0);
+        // Where only its owner may record there is no later chance, also if a capture has kept the block.
+        let id = home.map(|home| home.1);
+        if let Some(id) = id.filter(|&id| !self.state.lock().timeline(id).records_anywhere) {
+            self.record_or_warn(id, passed);
+        }
+        // No other stream is called during a capture.
         if self.backing.is_capturing() {
-            // No stream is called during a capture, but one that only its owner may record on.
-            let id = home.map(|home| home.1);
-            if let Some(id) = id.filter(|&id| !self.state.lock().timeline(id).records_anywhere) {
-                self.record_or_warn(id, passed);
-            }
             return;
         }
         let wait = |index| {
@@ -225,7 +228,7 @@ impl StreamState {
         let mut waits = Vec::new();
         // The stream, the event, and the stream that the block was reused on.
         waits.try_reserve_exact(3 + claims.map_or(0, |it| it.users.len() + it.inherited.len()))?;
-        let capture = claims.and_then(|it| it.capture).or(self.capture_of(home));
+        let capture = self.keeper_of(home, claims.and_then(|it| it.capture));
         if let Some(capture) = capture.and_then(|id| self.captures.get_mut(&id)) {
             capture.reserve()?;
         }
@@ -245,15 +248,14 @@ impl StreamState {
         if home != StreamId::NONE {
             waits.push(Wait::Point(self.mark(home)));
         }
-        if home == StreamId::NONE || home != claims.heir {
+        if !self.is_heir(home, claims) {
             waits.extend(claims.inherited.extract_if(.., |wait| !wait.is_on(home)));
         }
-        for &(user, generation) in &claims.users {
-            let timeline = self.timeline(user);
-            if timeline.generation == generation {
-                timeline.uses -= 1;
-                if user != home {
-                    waits.push(Wait::Point(self.mark_if_recordable(user)));
+        for &user in &claims.users {
+            if self.identity(user.id) == Some(user) {
+                self.timeline(user.id).uses -= 1;
+                if user.id != home {
+                    waits.push(Wait::Point(self.mark_if_recordable(user.id)));
                 }
             }
         }

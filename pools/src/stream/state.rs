@@ -11,7 +11,7 @@ use super::capture::{CaptureId, CaptureState};
 use super::claims::Claims;
 use super::collect::Withheld;
 use super::deferred::{DeferredFrees, Wait};
-use super::timeline::Timeline;
+use super::timeline::{StreamIdentity, Timeline};
 use crate::base::{FreePoint, StreamId};
 use crate::pool::ArenaHeap;
 
@@ -104,6 +104,12 @@ impl StreamState {
     #[inline(always)]
     pub fn timeline(&mut self, id: StreamId) -> &mut Timeline {
         &mut self.timelines[id.number() - 1]
+    }
+
+    /// The stream that has an id now. `None` for no stream.
+    pub fn identity(&self, id: StreamId) -> Option<StreamIdentity> {
+        let generation = self.timelines[id.number().checked_sub(1)?].generation;
+        Some(StreamIdentity { id, generation })
     }
 
     pub fn ids(&self) -> impl Iterator<Item = StreamId> + use<> {

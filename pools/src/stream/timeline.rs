@@ -8,6 +8,7 @@ use std::num::Wrapping;
 use usmpool_providers::{EventHandle, StreamHandle};
 
 use super::cache::StreamCache;
+use crate::base::StreamId;
 
 /// An idle chunk can be released only once an event shows that it is idle. So with virtual memory an event
 /// follows each this many large frees.
@@ -20,6 +21,13 @@ pub(super) struct Checkpoint {
     pub event: EventHandle,
     /// The timeline's `freed` at that point.
     pub freed: Wrapping<u64>,
+}
+
+/// Names one stream for good. Its id alone goes to another stream once nothing is pending on it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct StreamIdentity {
+    pub id: StreamId,
+    pub generation: u64,
 }
 
 /// `completed <= recorded <= last_free`, all of them the pool's sequence numbers.

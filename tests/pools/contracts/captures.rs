@@ -14,6 +14,9 @@ on!(every_pool:
     a_live_block_belongs_to_its_capture_until_that_is_dropped,
     a_block_freed_between_graphs_serves_the_next_unless_it_waits_for_an_event,
     a_stream_outside_the_capture_goes_on_as_before,
+    a_block_of_two_captures_stays_until_both_are_dropped,
+    a_dropped_capture_waits_for_the_work_between_its_graphs,
+    an_output_that_is_freed_where_only_the_owner_records_can_be_waited_for,
 );
 on!(arenas: large_blocks_of_a_graph_split_and_merge);
 
@@ -212,4 +215,58 @@ fn dropped_captures_do_not_count_against_the_limit_on_streams() {
     for _ in 0..=usmpool::MAX_STREAMS {
         assert!(queue.pool.new_capture().begin(&queue.handle).is_ok());
     }
+}
+
+fn a_block_of_two_captures_stays_until_both_are_dropped(variant: Variant) {
+    for (size, first_to_go) in SIZES.into_iter().flat_map(|size| [(size, 0), (size, 1)]) {
+        let bench = variant.on(GIB);
+        let (pool, writer, [queue, _]) = open(&bench);
+        let output = queue.allocate(size);
+        writer.end();
+        let reader = pool.new_capture();
+        reader.begin(&queue.handle).unwrap();
+        queue.free(output);
+        reader.end();
+
+        let mut captures = vec![writer, reader];
+        captures.remove(first_to_go);
+        pool.trim(0).unwrap();
+        assert_eq!(pool.stats().pending, size);
+        assert!(bench.device.is_backed(output, size));
+        captures.clear();
+        pool.trim(0).unwrap();
+        assert_eq!(pool.stats().held, 0);
+    }
+}
+
+fn a_dropped_capture_waits_for_the_work_between_its_graphs(variant: Variant) {
+    for size in SIZES {
+        let bench = variant.on(GIB).with_immediate_frees();
+        let (pool, capture, [queue, _]) = open(&bench);
+        let output = queue.allocate(size);
+        capture.end();
+        queue.sim.launch(&[(output, size)]).unwrap();
+        capture.begin(&queue.handle).unwrap();
+        queue.free(output);
+        drop(capture);
+        pool.trim(0).unwrap();
+        assert!(bench.device.is_backed(output, size));
+        pool.wait_for_pending().unwrap();
+        pool.trim(0).unwrap();
+        assert_eq!(pool.stats().held, 0);
+    }
+}
+
+fn an_output_that_is_freed_where_only_the_owner_records_can_be_waited_for(variant: Variant) {
+    let bench = variant.on(GIB);
+    let (pool, capture, [queue, _]) = open(&bench);
+    let output = queue.allocate(MIB);
+    capture.end();
+    let reader = Queue::with(&bench, &pool, OWNER_ONLY);
+    reader.sim.launch(&[(output, MIB)]).unwrap();
+    reader.free(output);
+    drop(capture);
+    pool.wait_for_pending().unwrap();
+    assert!(!bench.device.is_busy(output, MIB));
+    assert_eq!(pool.stats().pending, 0);
 }

@@ -8,6 +8,7 @@ use crate::support::{Bench, GIB, KIB, MIB, Variant, on};
 on!(every_pool:
     an_unused_block_keeps_the_wait_of_its_own_stream,
     an_unused_block_keeps_the_wait_that_it_was_borrowed_with,
+    a_stream_that_replaces_the_borrower_does_not_stand_for_it,
     retired_streams_that_used_a_block_do_not_pile_up,
 );
 
@@ -68,6 +69,20 @@ fn an_unused_block_keeps_the_wait_that_it_was_borrowed_with(variant: Variant) {
         free(&bench, &pool, address);
         assert_waits_and_then_returns(&bench, &pool, 32 * MIB);
     }
+}
+
+fn a_stream_that_replaces_the_borrower_does_not_stand_for_it(variant: Variant) {
+    let bench = variant.on(GIB).with_immediate_frees();
+    let pool = bench.pool();
+    let [lender, borrower, newcomer] = [(); 3].map(|()| Queue::new(&bench, &pool));
+    lender.leave_pending(2, 32 * MIB);
+    let address = borrower.allocate(32 * MIB);
+    assert!(bench.device.is_busy(address, 32 * MIB));
+    pool.retire_stream(&borrower.handle).unwrap();
+    newcomer.free(address);
+    // The device reports a race if this is the same block, and the stream was not made to wait.
+    newcomer.free(newcomer.written(32 * MIB));
+    assert_waits_and_then_returns(&bench, &pool, 32 * MIB);
 }
 
 fn retired_streams_that_used_a_block_do_not_pile_up(variant: Variant) {

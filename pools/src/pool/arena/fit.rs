@@ -144,7 +144,7 @@ impl HeapState {
     }
 
     /// Allocates from a run of free extents whose points differ. The pending extents of a stream that
-    /// `lends` may be among them, and `wait_for` gets their points.
+    /// `lends` may be among them. `wait_for` gets the points of all that are pending, the request's own too.
     pub fn gather(
         &mut self,
         request: &Request,
@@ -171,7 +171,10 @@ impl HeapState {
             places.min()
         })?;
         let parts = (table.run_from(id)).take_while(|it| it.start < start + request.size);
-        parts.map(Extent::point).filter(waits).for_each(wait_for);
+        let pending = parts
+            .map(Extent::point)
+            .filter(|&it| !table.is_complete(it));
+        pending.for_each(wait_for);
         let block = self.carve(id, start, request);
         Some(self.range_of(block))
     }

@@ -54,14 +54,19 @@ impl ArenaHeap {
         self.state.lock().take_or_gather(request)
     }
 
-    /// The same, but the pending extents of a stream that `lends` may be among them. `wait_for` gets their points.
+    /// The same, but the pending extents of a stream that `lends` may be among them. The block is parked, and
+    /// `wait_for` gets the points that it waits for.
     pub fn borrow(
         &self,
         request: &Request,
         lends: impl Fn(StreamId) -> bool,
         wait_for: impl FnMut(FreePoint),
     ) -> Option<Range> {
-        self.state.lock().gather(request, lends, wait_for)
+        let parked = Request {
+            state: BlockState::PARKED,
+            ..*request
+        };
+        self.state.lock().gather(&parked, lends, wait_for)
     }
 
     /// The point that a live block's memory was waiting for when it was handed out, if the device may not

@@ -6,14 +6,15 @@
 
 #![forbid(unsafe_code)]
 
+mod lifetime;
+
 use hashbrown::HashMap;
 use usmpool_providers::{Address, Result, StreamHandle, catch_panic};
 
 use super::deferred::{DeferredFree, Wait};
-use super::state::{StreamState, is_complete};
-use super::{HostWait, StreamOrder, StreamRequest, User};
-use crate::base::flags::{CAPTURING, ORDERED};
-use crate::base::{BlockState, FreePoint, StreamId, no_host_memory};
+use super::state::StreamState;
+use super::{StreamOrder, StreamRequest, User};
+use crate::base::{BlockState, FreePoint, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct CaptureId(u64);
@@ -32,11 +33,19 @@ pub(super) struct CaptureState {
     shared_bytes: u64,
     /// Blocks that wait for work outside the capture. A later graph may take them once that has finished.
     busy: Vec<DeferredFree>,
-    /// Blocks that were allocated outside the capture, which a graph may only read.
-    reserved: Vec<DeferredFree>,
+    /// Blocks that were allocated outside the capture, which a graph may only read. One that another capture
+    /// allocated goes back to that.
+    inputs: Vec<(DeferredFree, Option<CaptureId>)>,
     /// The blocks in those four lists, and their bytes.
     count: usize,
     bytes: u64,
+    /// Whether it has been closed before.
+    has_graph: bool,
+    /// Each stream's work before the capture was opened again. It may use an earlier graph's block that the later
+    /// graph frees, and that graph may never run.
+    earlier_work: Vec<FreePoint>,
+    /// Its user has dropped it, and the pool has yet to take its blocks back.
+    is_dropped: bool,
 }
 
 impl CaptureState {
@@ -44,7 +53,7 @@ impl CaptureState {
     pub fn reserve(&mut self) -> Result<()> {
         self.shared.try_reserve(1)?;
         self.busy.try_reserve(1)?;
-        Ok(self.reserved.try_reserve(1)?)
+        Ok(self.inputs.try_reserve(1)?)
     }
 
     /// With no host memory for it, the block comes back.
@@ -84,6 +93,11 @@ impl StreamState {
             .map(|(&id, _)| id)
     }
 
+    /// The capture that keeps a block which `owner` allocated and which is freed on `stream`.
+    pub fn keeper_of(&self, stream: StreamId, owner: Option<CaptureId>) -> Option<CaptureId> {
+        self.capture_of(stream).or(owner)
+    }
+
     pub fn captured_memory_of(&self, capture: CaptureId, stream: StreamId) -> StreamId {
         let mut pairs = self
             .captures
@@ -93,29 +107,6 @@ impl StreamState {
         pairs
             .find(|pair| *pair.0 == stream)
             .map_or(StreamId::NONE, |pair| *pair.1)
-    }
-
-    /// Linear in the capture's busy blocks.
-    fn make_finished_ready(&mut self, id: CaptureId) {
-        let Self {
-            captures,
-            timelines,
-            ..
-        } = self;
-        let Some(capture) = captures.get_mut(&id) else {
-            return;
-        };
-        for place in (0..capture.busy.len()).rev() {
-            let is_over = |wait: &Wait| wait.point().is_some_and(|it| is_complete(timelines, it));
-            if capture.busy[place].waits.iter().all(is_over) {
-                let block = DeferredFree {
-                    home: StreamId::NONE,
-                    ..capture.busy.swap_remove(place)
-                };
-                let unready = capture.make_ready(block);
-                capture.busy.extend(unready);
-            }
-        }
     }
 
     pub fn is_captured_memory(&self, id: StreamId) -> bool {
@@ -146,14 +137,15 @@ impl StreamOrder {
         mut block: DeferredFree,
         owner: Option<CaptureId>,
     ) -> Option<DeferredFree> {
-        let id = owner.or(state.capture_of(block.home));
+        let id = state.keeper_of(block.home, owner);
         let Some((id, capture)) = id.and_then(|id| Some((id, state.captures.get(&id)?))) else {
             return Some(block);
         };
         let is_inside = |wait: &Wait| {
             capture.streams.iter().any(|&stream| wait.is_on(stream)) || state.is_over(wait)
         };
-        let is_reusable = owner.is_some() && block.waits.iter().all(is_inside);
+        let is_own = owner == Some(id);
+        let is_reusable = is_own && block.waits.iter().all(is_inside);
         let is_open = !capture.streams.is_empty();
         let is_in_order = block.waits.len() == 1
             && block.waits[0].is_on(block.home)
@@ -173,9 +165,9 @@ impl StreamOrder {
             block.home = if is_open { block.home } else { StreamId::NONE };
             block = capture.make_ready(block)?;
         }
-        match owner {
-            Some(_) => capture.busy.push(block),
-            None => capture.reserved.push(block),
+        match is_own {
+            true => capture.busy.push(block),
+            false => capture.inputs.push((block, owner)),
         }
         None
     }
@@ -295,123 +287,5 @@ impl StreamOrder {
             .claims
             .entry(address, &self.backing)
             .capture = Some(capture);
-    }
-
-    pub fn new_capture(&self) -> CaptureId {
-        // It is the last chance to learn what is free.
-        self.poll(HostWait::Avoided);
-        self.backing.flags.raise(ORDERED);
-        self.heap.iter().for_each(|heap| heap.keep_clean());
-        CaptureId(usmpool_ctl::next_id())
-    }
-
-    /// Opens a capture for `stream`. It calls no driver.
-    pub fn begin_capture(&self, capture: CaptureId, stream: &StreamHandle) -> Result<()> {
-        self.backing.flags.raise(CAPTURING);
-        let joined = self
-            .open(stream)
-            .and_then(|(mut state, id)| self.add_stream(&mut state, capture, id).map(|()| id));
-        self.update_capturing(&self.state.lock());
-        // Another thread's event must not end up inside the graph.
-        joined.map(|id| self.wait_for_recorders(id))
-    }
-
-    fn add_stream(&self, state: &mut StreamState, id: CaptureId, stream: StreamId) -> Result<()> {
-        if state.capture_of(stream).is_some() {
-            return Ok(());
-        }
-        self.empty_lanes(state, Some(stream))?;
-        state.captures.try_reserve(1).map_err(no_host_memory)?;
-        let capture = state.captures.entry(id).or_default();
-        capture.streams.try_reserve(1)?;
-        capture.memories.try_reserve(1)?;
-        let needs_memory = capture.memories.len() == capture.streams.len();
-        let memory = needs_memory
-            .then(|| state.vacant_id(self.heap.as_deref()))
-            .transpose()?;
-        for pinned in memory.into_iter().chain([stream]) {
-            state.timeline(pinned).pins += 1;
-            state.timeline(pinned).is_captured_memory = pinned != stream;
-        }
-        let capture = state.captures.entry(id).or_default();
-        capture.memories.extend(memory);
-        capture.streams.push(stream);
-        if capture.streams.len() == 1 {
-            state.make_finished_ready(id);
-        }
-        Ok(())
-    }
-
-    /// Closes a capture, on the thread that owns its streams. Linear in the blocks that it keeps.
-    pub fn end_capture(&self, id: CaptureId) {
-        let mut state = self.state.lock();
-        self.make_shared_ready(&mut state, id, StreamId::NONE, usize::MAX);
-        let Some(capture) = state.captures.get_mut(&id) else {
-            return;
-        };
-        capture
-            .ready
-            .values_mut()
-            .flatten()
-            .for_each(|block| block.home = StreamId::NONE);
-        let streams = std::mem::take(&mut capture.streams);
-        self.update_capturing(&state);
-        drop(state);
-        for id in streams {
-            // Only its owner may record on such a stream, so this is the last chance.
-            let stream = Some(&*self.state.lock().timeline(id))
-                .filter(|it| !it.records_anywhere)
-                .and_then(|it| it.stream.clone());
-            if let Some(stream) = stream {
-                self.record_or_warn(id, Some(&stream));
-            }
-            self.state.lock().timeline(id).pins -= 1;
-        }
-    }
-
-    fn update_capturing(&self, state: &StreamState) {
-        let is_open = |capture: &CaptureState| !capture.streams.is_empty();
-        self.backing
-            .flags
-            .set(CAPTURING, state.captures.values().any(is_open));
-    }
-
-    /// Gives a closed capture's memory back to the pool.
-    pub fn drop_capture(&self, id: CaptureId) {
-        let mut state = self.state.lock();
-        let Some(capture) = state.captures.remove(&id) else {
-            return;
-        };
-        for &memory in &capture.memories {
-            let FreePoint { sequence, .. } = state.next_point(memory);
-            state.mark(memory);
-            let timeline = state.timeline(memory);
-            (timeline.completed, timeline.freed_complete) = (sequence, timeline.freed);
-            (timeline.pins, timeline.is_captured_memory) = (timeline.pins - 1, false);
-            self.heap.iter().for_each(|heap| {
-                heap.complete(FreePoint {
-                    stream: memory,
-                    sequence,
-                })
-            });
-        }
-        state.claims.forget_capture(id, &self.backing);
-        if state.deferred.reserve(capture.count).is_err() {
-            drop(state);
-            return log::warn!(
-                "pool {:?} has no host memory to take a capture's blocks back",
-                self.backing.name()
-            );
-        }
-        let blocks = capture
-            .ready
-            .into_values()
-            .flatten()
-            .chain(capture.shared)
-            .chain(capture.busy)
-            .chain(capture.reserved);
-        blocks.for_each(|block| state.deferred.push(block));
-        drop(state);
-        self.poll(HostWait::Avoided);
     }
 }
