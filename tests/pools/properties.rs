@@ -6,12 +6,16 @@ use proptest::test_runner::RngSeed;
 
 use crate::model::{self, Model, Op, POOLS, SIM_SIZE_BITS};
 
+/// Each case draws its steps from a few kinds, so that rare combinations of them come up often.
 fn steps(size_bits: u32) -> impl Strategy<Value = Vec<Op>> {
-    let step = any::<[u8; Op::BYTES]>().no_shrink();
-    vec(
-        step.prop_map(move |bytes| Op::decode(bytes, size_bits)),
-        0..120,
-    )
+    let (kinds, step) = (vec(any::<u8>(), 4..64), any::<[u8; Op::BYTES]>());
+    (kinds.no_shrink(), vec(step.no_shrink(), 0..120)).prop_map(move |(kinds, steps)| {
+        let decode = |mut step: [u8; Op::BYTES]| {
+            step[0] = kinds[usize::from(step[0]) % kinds.len()];
+            Op::decode(step, size_bits)
+        };
+        steps.into_iter().map(decode).collect()
+    })
 }
 
 fn config() -> ProptestConfig {

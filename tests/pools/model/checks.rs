@@ -13,8 +13,12 @@ impl Model {
             (stats.in_use, stats.live_blocks),
             (self.in_use, self.live.len() as u64)
         );
+        let slack = match self.other_threads {
+            0 => 0,
+            count => (count + 1) * usmpool::PEAK_SLACK,
+        };
         assert!(
-            (self.peak.0..=self.peak.1).contains(&stats.in_use_peak),
+            (self.peak.0.saturating_sub(slack)..=self.peak.1 + slack).contains(&stats.in_use_peak),
             "{stats:?}, not {:?}",
             self.peak
         );
@@ -42,12 +46,19 @@ impl Model {
                 .live
                 .iter()
                 .map(|(&address, block)| (address, block.usable));
-            for (address, size) in live.chain(self.streams.captured()) {
+            let captured = self.graphs.freed().map(|it| (it.address, it.size));
+            for (address, size) in live.chain(captured) {
                 assert!(device.is_backed(address, size), "{address} lost its memory");
                 for (alias, size) in device.aliases(address, size) {
                     let below = self.live.range(..alias.offset(size)).next_back();
                     let apart = below.is_none_or(|(start, it)| start.offset(it.usable) <= alias);
-                    assert!(apart, "{address} shares its memory with a block at {alias}");
+                    // Graphs that share memory may have it at different addresses.
+                    let is_shared = !self.live.contains_key(&address)
+                        && below.is_some_and(|(&start, _)| self.graphs.has_output(start));
+                    assert!(
+                        apart || is_shared,
+                        "{address} shares its memory with a block at {alias}"
+                    );
                 }
             }
         }
@@ -62,7 +73,8 @@ impl Model {
         let end = address.offset(usable);
         let before = self.live.range(..end).next_back();
         let neighbour = before.map(|(&start, block)| (start, block.usable));
-        for (start, size) in neighbour.into_iter().chain(self.streams.captured()) {
+        let captured = self.graphs.out_of_reach().map(|it| (it.address, it.size));
+        for (start, size) in neighbour.into_iter().chain(captured) {
             assert!(
                 start >= end || start.offset(size) <= address,
                 "{address} overlaps {start}"
@@ -113,12 +125,23 @@ impl Model {
         }
     }
 
+    pub(super) fn check_nothing_pending(&self) {
+        let stats = self.pool.stats();
+        assert_eq!(stats.pending, 0, "{stats:?}");
+    }
+
     /// A bad free changes nothing.
     pub(super) fn check_refused(&self, pool: &PoolHandle, address: Address) {
-        let before = pool.counters();
+        // The call may add a lane, which makes the peaks less exact.
+        let counters = || {
+            let mut stats = pool.counters();
+            (stats.in_use_peak, stats.cached_peak) = (0, 0);
+            stats
+        };
+        let before = counters();
         let error = unsafe { pool.free(address) }.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::InvalidPointer, "{error}");
-        assert_eq!(pool.counters(), before);
+        assert_eq!(counters(), before);
     }
 
     /// A trim or release says what it released.
@@ -150,7 +173,7 @@ impl Model {
         let bound = bound.unwrap_or_else(|| panic!("nothing bounds the pool, yet: {error}"));
         let pages = provider.footprint(request.size);
         assert!(error.is_out_of_memory() || pages > bound, "{error}");
-        if self.streams.capturing || pages > bound {
+        if self.graphs.capturing || pages > bound {
             return;
         }
         let stats = self.pool.stats();
@@ -162,7 +185,7 @@ impl Model {
         );
         // After a failed record on a stream that only its owner may record on, nobody else can wait.
         let lacks_event = stats.pending != 0 && self.pool.wait_for_pending().is_err();
-        if self.streams.captures.is_empty() && !lacks_event {
+        if self.graphs.is_empty() && !lacks_event {
             assert_eq!(stats.pending, 0, "refused without waiting: {error}");
             assert!(
                 stats.held == 0 || !self.live.is_empty(),

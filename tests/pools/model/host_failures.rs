@@ -3,30 +3,41 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use usmpool::sim::{SimProvider, SimStream};
+use usmpool::sim::{SimEvent, SimProvider, SimStream};
 use usmpool::{
     Address, Chunk, Event, EventHandle, FreePolicy, MemoryKind, PoolHandle, Provider, ProviderInfo,
     Result, Stream, StreamHandle, StreamInfo, VirtualMemory,
 };
-use usmpool_rig::{Starving, fed, is_starving, starved_after};
+use usmpool_rig::{Famine, Starving, fed};
 
 use super::Model;
 
 #[global_allocator]
 static ALLOCATOR: Starving = Starving;
 
+/// The next calls to the pool in which the host's allocator fails.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Starvation {
+    pub calls: u8,
+    pub famine: Famine,
+}
+
 impl Model {
     /// Calls the pool, with the host's allocator failing if an earlier step asked for that.
     pub(super) fn call<T>(&self, call: impl FnOnce(&PoolHandle) -> T) -> T {
-        let Some(allowed) = self.starve_after.take() else {
+        let Starvation { calls, famine } = self.starvation.get();
+        if calls == 0 {
             return call(&self.pool);
-        };
-        starved_after(allowed, || {
-            let outcome = call(&self.pool);
-            self.host_failures
-                .set(self.host_failures.get() + u64::from(is_starving()));
-            outcome
-        })
+        }
+        // Each call fails at another of its allocations.
+        let allowed = (famine.allowed + 1) % 6;
+        self.starvation.set(Starvation {
+            calls: calls - 1,
+            famine: Famine { allowed, ..famine },
+        });
+        let (outcome, failures) = famine.run(|| call(&self.pool));
+        self.host_failures.update(|count| count + failures as u64);
+        outcome
     }
 }
 
@@ -108,8 +119,7 @@ impl Stream for Fed<Arc<SimStream>> {
     }
 
     fn wait_for(&self, event: &EventHandle) -> Result<bool> {
-        let event: &Fed<EventHandle> = (&**event as &dyn Any).downcast_ref().unwrap();
-        fed(|| self.0.wait_for(&event.0))
+        fed(|| self.0.wait_for(unfed(event)))
     }
 }
 
@@ -122,6 +132,15 @@ impl Event for Fed<EventHandle> {
 
 pub fn fed_event(event: EventHandle) -> EventHandle {
     Arc::new(Fed(event))
+}
+
+pub fn sim_event(fed: &EventHandle) -> &SimEvent {
+    (&**unfed(fed) as &dyn Any).downcast_ref().unwrap()
+}
+
+fn unfed(event: &EventHandle) -> &EventHandle {
+    let fed: &Fed<EventHandle> = (&**event as &dyn Any).downcast_ref().unwrap();
+    &fed.0
 }
 
 pub fn fed_stream(stream: &Arc<SimStream>) -> StreamHandle {

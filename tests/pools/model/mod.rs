@@ -2,6 +2,7 @@
 //! The property tests and the fuzz targets share it. Any difference panics.
 
 mod checks;
+mod graphs;
 mod host_failures;
 mod op;
 mod residency;
@@ -13,11 +14,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use host_failures::Fed;
+use host_failures::{Fed, Starvation};
 pub use op::{Op, Request};
 pub use setup::{POOLS, SIM_SIZE_BITS, run_simulated, simulated};
 use usmpool::sim::{SimDevice, SimProvider};
-use usmpool::{Address, ErrorKind, ManualClock, PoolHandle, PoolKind, ProviderHandle, Result};
+use usmpool::{
+    Address, ErrorKind, ManualClock, PoolHandle, PoolKind, ProviderHandle, Range, Result,
+};
 
 struct Block {
     size: u64,
@@ -36,16 +39,18 @@ pub struct Model {
     /// Without it, steps that need streams or failures are left out.
     device: Option<SimDevice>,
     streams: streams::Streams,
+    graphs: graphs::Graphs,
     live: BTreeMap<Address, Block>,
     freed: Vec<Address>,
     in_use: u64,
     /// Bounds on the peak. They differ where a call may have held two blocks for a moment.
     peak: (u64, u64),
+    /// How many have taken steps. Each may have had a lane of its own.
+    other_threads: u64,
     limit: Option<u64>,
     failures_seen: u64,
     marks: u8,
-    /// How many of the host's allocations succeed in the next call to the pool, if not all.
-    starve_after: Cell<Option<usize>>,
+    starvation: Cell<Starvation>,
     host_failures: Cell<u64>,
 }
 
@@ -62,15 +67,17 @@ impl Model {
             other: PoolHandle::builder(&provider).kind(kind).unwrap(),
             clock,
             streams: streams::Streams::new(device),
+            graphs: graphs::Graphs::default(),
             device: device.cloned(),
             live: BTreeMap::new(),
             freed: Vec::new(),
             in_use: 0,
             peak: (0, 0),
+            other_threads: 0,
             limit: None,
             failures_seen: 0,
             marks: 0,
-            starve_after: Cell::new(None),
+            starvation: Cell::default(),
             host_failures: Cell::new(0),
         }
     }
@@ -84,13 +91,24 @@ impl Model {
         self.close();
     }
 
-    fn run_steps(&mut self, ops: &[Op]) {
-        for &op in ops {
+    fn run_steps(&mut self, mut ops: &[Op]) {
+        while let Some(&op) = ops.split_off_first() {
+            if let Op::ChangeThread { steps } = op {
+                self.other_threads += 1;
+                let theirs;
+                (theirs, ops) = ops.split_at(ops.len().min(steps.into()));
+                std::thread::scope(|scope| drop(scope.spawn(|| self.run_steps(theirs))));
+                continue;
+            }
             let held = self.pool.counters().held;
             self.step(op);
             self.check_all(held);
         }
-        self.starve_after.set(None);
+        self.stop_failures();
+    }
+
+    fn stop_failures(&self) {
+        self.starvation.take();
         self.device.iter().for_each(SimDevice::clear_failures);
     }
 
@@ -99,7 +117,7 @@ impl Model {
         while !self.live.is_empty() {
             self.step(Op::Free { block: 0 });
         }
-        self.streams.captures.clear();
+        self.graphs.clear();
         self.device.iter().for_each(SimDevice::finish);
         // An event that failed on a stream which only its owner may record on comes with its next call.
         self.streams.retire_all(&self.pool);
@@ -174,8 +192,8 @@ impl Model {
                 self.peak = (self.in_use, self.in_use);
             }
             // A simulated device that is not `Fed` would starve too.
-            Op::StarveHost { .. } if self.pool.provider().backend::<SimProvider>().is_some() => {}
-            Op::StarveHost { allowed } => self.starve_after.set(Some(allowed.into())),
+            Op::StarveHost(_) if self.pool.provider().backend::<SimProvider>().is_some() => {}
+            Op::StarveHost(starvation) => self.starvation.set(starvation),
             Op::Statistics => {
                 let stats = self.call(PoolHandle::stats);
                 assert!(stats.pending <= stats.cached, "{stats:?}");
@@ -315,6 +333,8 @@ impl Model {
         let block = self.live.remove(&address).unwrap();
         self.in_use -= block.usable;
         self.freed.push(address);
+        let size = block.usable;
+        self.graphs.note_freed(Range { address, size });
         block
     }
 
@@ -325,7 +345,7 @@ impl Model {
             self.check_marks(address);
             block.work.iter().for_each(|work| work.done.finish());
         }
-        self.streams.captures.clear();
+        self.graphs.clear();
         self.streams.retire_all(&self.pool);
         // A pool must also end well while it is suspended.
         if self.live.len() % 2 == 1 {

@@ -1,6 +1,18 @@
 //! The steps of a test, decoded from bytes so that proptest and libFuzzer can both make them.
 
+use usmpool::sim::SimCall;
+use usmpool_rig::Famine;
+
+use super::Starvation;
+
 pub const STREAMS: usize = 4;
+
+const STREAM_CALLS: [SimCall; 4] = [
+    SimCall::Record,
+    SimCall::Query,
+    SimCall::HostWait,
+    SimCall::StreamWait,
+];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -16,6 +28,18 @@ pub struct Suspension {
     pub fail_nth: [u8; 2],
     /// Whether the first try to resume finds half of the memory gone.
     pub is_short: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Graph {
+    pub request: Request,
+    pub stream: usize,
+    /// A live block that is freed during the capture.
+    pub input: Option<usize>,
+    /// Whether one of its blocks stays live.
+    pub has_output: bool,
+    /// Whether it opens the last capture again.
+    pub shares_memory: bool,
 }
 
 /// A `block` picks one of the live blocks, modulo their number.
@@ -81,11 +105,15 @@ pub enum Op {
     Retire {
         stream: usize,
     },
-    Capture {
-        request: Request,
-        stream: usize,
+    WaitForPending,
+    MaxPending {
+        bytes: u64,
     },
-    ReleaseCapture,
+    Capture(Graph),
+    /// `age` counts back from the newest.
+    ReleaseCapture {
+        age: usize,
+    },
     Trim {
         keep: u64,
     },
@@ -109,18 +137,24 @@ pub enum Op {
     },
     /// Suspends the pool, frees some blocks, and resumes it.
     Suspend(Suspension),
+    /// Another thread takes the next few steps.
+    ChangeThread {
+        steps: u8,
+    },
     ResetPeaks,
     Statistics,
-    /// In the next call, all but that many of the host's allocations fail.
-    StarveHost {
-        allowed: u8,
-    },
+    StarveHost(Starvation),
     Wait {
         seconds: u8,
     },
     Fail {
         nth: u8,
         out_of_memory: bool,
+    },
+    /// The next few calls of one sort to a stream or an event fail.
+    FailStreamCall {
+        call: SimCall,
+        times: u8,
     },
 }
 
@@ -143,6 +177,11 @@ impl Op {
             usize::from(e) % STREAMS,
         );
         let yes = e % 2 == 0;
+        let starve = |calls, allowed: u8, failing| {
+            let allowed = allowed.into();
+            let famine = Famine { allowed, failing };
+            Self::StarveHost(Starvation { calls, famine })
+        };
         match code % 64 {
             0..=7 => Self::Allocate(request),
             8 => Self::Overflow {
@@ -150,9 +189,7 @@ impl Op {
                 squeeze: d % 4 > 0,
             },
             9 => Self::AllocateUnused { request, stream },
-            10..=12 => Self::StarveHost {
-                allowed: d % 8 * (e % 3),
-            },
+            10..=12 => starve(1, d % 8 * (e % 3), usize::MAX),
             13..=14 => Self::AllocateMany {
                 count: e,
                 size: size.min(power % 65521),
@@ -185,10 +222,20 @@ impl Op {
             42..=43 => Self::UseOn { block, stream },
             44..=49 => Self::FreeOn { block, stream },
             50..=51 => Self::FreeAfter { block },
+            52 if code == 116 => Self::WaitForPending,
             52 => Self::Finish { stream },
             53 => Self::Retire { stream },
-            54 => Self::Capture { request, stream },
-            55 => Self::ReleaseCapture,
+            54 => Self::Capture(Graph {
+                request,
+                // An out-of-order stream has no graphs.
+                stream: stream % 3,
+                input: (code >= 64 && e & 4 != 0).then_some(block),
+                has_output: code >= 64 && e & 8 != 0,
+                shares_memory: code >= 64 && e & 16 != 0,
+            }),
+            55 => Self::ReleaseCapture {
+                age: usize::from(code / 64),
+            },
             56 => Self::Trim {
                 keep: if yes { 0 } else { size },
             },
@@ -198,9 +245,16 @@ impl Op {
                 bytes: (d % 4 > 0).then_some((u64::from(c) << size_bits) / 64),
                 of_provider: yes,
             },
+            60 if code == 124 => Self::MaxPending { bytes: size },
             60 if yes => Self::ResetPeaks,
             60 => Self::Statistics,
+            61 if code == 125 => Self::ChangeThread { steps: e % 16 },
             61 => Self::Wait { seconds: e % 16 },
+            _ if code == 127 => starve(c % 32, d % 8, if yes { 1 } else { usize::MAX }),
+            _ if code == 126 => Self::FailStreamCall {
+                call: STREAM_CALLS[usize::from(d) % STREAM_CALLS.len()],
+                times: e % 3 + 1,
+            },
             _ => Self::Fail {
                 nth: d % 6 + 1,
                 out_of_memory: yes,

@@ -28,13 +28,6 @@ impl Model {
         }
     }
 
-    fn stop_failures(&self) {
-        self.starve_after.set(None);
-        self.device
-            .iter()
-            .for_each(|device| device.clear_failures());
-    }
-
     fn check_contents(&self) {
         for &address in self.live.keys() {
             self.check_marks(address);
@@ -71,6 +64,8 @@ impl Model {
         };
         let suspend = |pool: &PoolHandle| unsafe { pool.suspend(contents) };
         let held = self.pool.counters().held;
+        // The first suspension makes this provider, which is among the calls that can abort.
+        let _ = self.pool.provider().host_memory();
         self.fail(suspension.fail_nth[0]);
         let outcome = self.call(suspend);
         self.stop_failures();

@@ -4,9 +4,9 @@
 use std::sync::Arc;
 
 use usmpool::sim::{SimDevice, SimEvent, SimStream, SimStreamConfig};
-use usmpool::{Address, Capture, ErrorKind, PoolHandle, StreamHandle};
+use usmpool::{Address, ErrorKind, PoolHandle, Result, StreamHandle};
 
-use super::host_failures::{fed_event, fed_stream};
+use super::host_failures::{fed_event, fed_stream, sim_event};
 use super::op::STREAMS;
 use super::{Model, Op, Request};
 
@@ -23,9 +23,6 @@ pub(super) struct Use {
 pub(super) struct Streams {
     all: Vec<Arc<SimStream>>,
     handles: Vec<StreamHandle>,
-    /// Graphs, each with the blocks that were freed while it was captured.
-    pub captures: Vec<(Capture, Vec<(Address, u64)>)>,
-    pub capturing: bool,
 }
 
 impl Streams {
@@ -46,13 +43,7 @@ impl Streams {
         }
     }
 
-    pub fn captured(&self) -> impl Iterator<Item = (Address, u64)> {
-        self.captures
-            .iter()
-            .flat_map(|(_, blocks)| blocks.iter().copied())
-    }
-
-    fn handle(&self, stream: usize) -> StreamHandle {
+    pub fn handle(&self, stream: usize) -> StreamHandle {
         self.handles[stream].clone()
     }
 
@@ -86,7 +77,7 @@ impl Model {
                 let result =
                     self.call(|pool| pool.allocate_with_events(request.size, request.align));
                 for event in result.iter().flat_map(|(_, events)| events) {
-                    assert!(self.streams.handles[stream].wait_for(event).unwrap());
+                    self.streams.all[stream].after(sim_event(event));
                 }
                 if let Some(address) = self.admit(request, result.map(|(address, _)| address)) {
                     self.write(address, stream, false);
@@ -98,21 +89,15 @@ impl Model {
                     let handle = self.streams.handle(stream);
                     if let Err(error) = self.call(|pool| pool.record_use(address, &handle)) {
                         assert!(self.has_failed(), "{error}");
+                        device.clear_failures();
                         self.pool.record_use(address, &handle).unwrap();
                     }
                 }
             }
             Op::FreeOn { block, stream } => {
                 if let Some(address) = self.pick(block) {
-                    if !self.live[&address]
-                        .work
-                        .as_ref()
-                        .is_some_and(|work| work.recorded)
-                    {
-                        self.write(address, stream, false);
-                    }
-                    let handle = self.streams.handle(stream);
-                    let result = self.call(|pool| unsafe { pool.free_on(address, &handle) });
+                    self.prepare_free_on(address, stream);
+                    let result = self.free_on(address, stream);
                     self.settle_free(address, result);
                 }
             }
@@ -133,6 +118,16 @@ impl Model {
                     );
                 }
             }
+            Op::WaitForPending => {
+                let result = self.call(PoolHandle::wait_for_pending);
+                if result.is_ok() && self.graphs.is_empty() && !self.has_failed() {
+                    self.check_nothing_pending();
+                }
+            }
+            Op::MaxPending { bytes } => {
+                let bytes = bytes.to_string();
+                self.pool.ctl().set("max_pending", &*bytes).unwrap();
+            }
             Op::Finish { stream } => self.streams.all[stream].finish(),
             Op::Retire { stream } => {
                 let handle = self.streams.handle(stream);
@@ -140,9 +135,9 @@ impl Model {
                 result.unwrap_or_else(|error| assert!(self.has_failed(), "{error}"));
             }
             // Learning that a driver ignores alignment takes a free. No driver with graphs does so.
-            Op::Capture { .. } if device.config().ignores_alignment => {}
-            Op::Capture { request, stream } => self.capture(request, stream % 3, device),
-            Op::ReleaseCapture => drop(self.streams.captures.pop()),
+            Op::Capture(_) if device.config().ignores_alignment => {}
+            Op::Capture(graph) => self.capture(graph, device),
+            Op::ReleaseCapture { age } => self.release_capture(age),
             Op::Fail { nth, out_of_memory } => {
                 let kind = if out_of_memory {
                     ErrorKind::OutOfDeviceMemory
@@ -151,16 +146,40 @@ impl Model {
                 };
                 device.fail_nth_call(nth.into(), kind);
             }
+            Op::FailStreamCall { call, times } => {
+                device.fail_next(call, times.into(), ErrorKind::Driver);
+            }
             _ => unreachable!("{op:?} needs no device"),
         }
     }
 
-    fn allocate_on(&mut self, request: Request, stream: usize) -> Option<Address> {
-        let stream = self.streams.handle(stream);
-        self.admit(
-            request,
-            self.call(|pool| pool.allocate_on(request.size, request.align, &stream)),
-        )
+    /// Odd sizes first try the call that reaches no driver, as a binding does.
+    pub(super) fn allocate_on(&mut self, request: Request, stream: usize) -> Option<Address> {
+        let (Request { size, align }, stream) = (request, self.streams.handle(stream));
+        let result = self.call(|pool| {
+            let tried =
+                (size % 2 == 1).then(|| pool.try_allocate_on(size, align, &stream).unwrap());
+            (tried.flatten()).map_or_else(|| pool.allocate_on(size, align, &stream), Ok)
+        });
+        self.admit(request, result)
+    }
+
+    /// The same for a free.
+    pub(super) fn free_on(&self, address: Address, stream: usize) -> Result<()> {
+        let (size, stream) = (self.live[&address].size, self.streams.handle(stream));
+        self.call(|pool| unsafe {
+            match size % 2 == 1 && pool.try_free_on(address, &stream)? {
+                true => Ok(()),
+                false => pool.free_on(address, &stream),
+            }
+        })
+    }
+
+    /// Orders a stream after the work on a block that the pool does not know of.
+    pub(super) fn prepare_free_on(&mut self, address: Address, stream: usize) {
+        if !(self.live[&address].work.as_ref()).is_some_and(|work| work.recorded) {
+            self.write(address, stream, false);
+        }
     }
 
     /// Launches a kernel on the block, after the last one.
@@ -177,41 +196,5 @@ impl Model {
             is_inherited: false,
         });
         stream.event()
-    }
-
-    /// Captures a graph that allocates two blocks and frees them.
-    fn capture(&mut self, request: Request, stream: usize, device: &SimDevice) {
-        // Undoing a half-made allocation is a free, which a capture forbids. So only the frees here may fail.
-        device.clear_failures();
-        let mut starve_after = self.starve_after.take();
-        let (capture, handle) = (self.pool.new_capture(), self.streams.handle(stream));
-        capture.begin(&handle).unwrap();
-        device.set_capturing(true);
-        self.streams.capturing = true;
-        let requests = [
-            request,
-            Request {
-                size: request.size / 3 + 1,
-                align: 0,
-            },
-        ];
-        let mut blocks = Vec::new();
-        for address in requests
-            .map(|request| self.allocate_on(request, stream))
-            .into_iter()
-            .flatten()
-        {
-            self.starve_after.set(starve_after.take());
-            let free = |pool: &PoolHandle| unsafe { pool.free_on(address, &handle) };
-            if let Err(error) = self.call(free) {
-                assert!(self.has_failed(), "{error}");
-                free(&self.pool).unwrap();
-            }
-            blocks.push((address, self.forget(address).usable));
-        }
-        self.streams.capturing = false;
-        device.set_capturing(false);
-        capture.end();
-        self.streams.captures.push((capture, blocks));
     }
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread;
 
-pub use starving::{Starving, fed, is_starving, starved, starved_after};
+pub use starving::{Famine, Starving, fed, starved, starved_after};
 
 /// The libraries that implement a device, as opposed to the loaders in front of them.
 const DRIVER_LIBRARIES: [&str; 5] = [
