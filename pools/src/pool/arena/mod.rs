@@ -39,7 +39,7 @@ pub(crate) use heap::{ArenaHeap, Request};
 pub use params::ArenaParams;
 pub(crate) use params::PARAMS;
 pub(crate) use pieces::{Piece, Pieces};
-use policy::TUNING;
+use policy::{TUNING, most_with_side_heaps};
 
 /// The heaps' numbers.
 const LARGE: u16 = 0;
@@ -170,14 +170,34 @@ impl Arena {
         Some(self.sides.get_or_init(|| sides))
     }
 
-    /// Allocates from what `heap` holds, else from the user's reserve, and else from new memory.
+    /// Allocates from another lane's heap, once the pool holds too much. Where threads free each other's blocks,
+    /// every side heap would otherwise grow to the peak of them all.
+    #[inline(never)]
+    fn reuse_elsewhere(&self, own: &ArenaHeap, request: &Request) -> Option<Range> {
+        let sides = self.sides.get()?;
+        if own.number == SLABS || request.size > TUNING.small_block {
+            return None;
+        }
+        let usage = self.backing.lanes.usage();
+        if usage.held <= most_with_side_heaps(usage.in_use_peak, self.large.params.slack_percent) {
+            return None;
+        }
+        // Each lane starts with the next, so that they do not all crowd one heap.
+        let (before, after) = sides.split_at(self.backing.lanes.own_number());
+        let others = after.iter().chain(before).map(|side| &**side);
+        (others.chain([&*self.large])).find_map(|heap| heap.reuse(request))
+    }
+
+    /// Allocates from what `heap` holds, else from the user's reserve or another lane, and else from new memory.
     #[inline(always)]
     fn block_from(&self, heap: &ArenaHeap, request: &Request) -> Result<Range> {
         let from_reserve = || {
             (heap.number != LARGE && self.has_reserve.load(Relaxed))
                 .then(|| self.large.reuse(request))?
         };
-        match heap.reuse(request).or_else(from_reserve) {
+        match (heap.reuse(request).or_else(from_reserve))
+            .or_else(|| self.reuse_elsewhere(heap, request))
+        {
             Some(block) => Ok(block),
             None if heap.number == SLABS
                 && request.size > self.backing.provider().largest_request() =>

@@ -157,6 +157,12 @@ pub(super) const TUNING: Tuning = Tuning {
     most_collisions: 1024,
 };
 
+/// What a pool may hold before its lanes' heaps serve each other rather than grow. `slack` is the user's.
+pub(super) fn most_with_side_heaps(live_peak: u64, slack: Option<u64>) -> u64 {
+    let share = live_peak.saturating_mul(slack.unwrap_or(TUNING.loose_slack)) / 100;
+    live_peak.saturating_add(share.max(TUNING.negligible))
+}
+
 /// What a heap is about to grow by.
 #[derive(Clone, Copy)]
 pub(super) enum Piece {
