@@ -155,3 +155,16 @@ pub fn patterns_survive(gpu: &dyn Gpu, load: &Load) {
         assert_eq!(pool.stats().in_use, 0);
     });
 }
+
+/// With no pool, whose recovery would hide most of a driver's false refusals.
+pub fn frees_of_other_threads_refuse_nothing(gpu: &dyn Gpu) {
+    let provider = gpu.provider();
+    let churn = || {
+        for size in (0..50).map(|step| 512 << (step % 12)) {
+            let address = provider.allocate(size, 0).unwrap();
+            // SAFETY: allocated above, and never used.
+            unsafe { provider.free(address, size) }.unwrap();
+        }
+    };
+    thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(churn)));
+}

@@ -12,6 +12,7 @@ use crate::unwind::lock;
 use crate::{DeviceKey, Error, ErrorKind, Result, os};
 
 const VENDOR_INTEL: u32 = 0x8086;
+const PLATFORM_NVIDIA: &str = "NVIDIA CUDA";
 
 /// A kind of OpenCL memory that has addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Deserialize)]
@@ -86,6 +87,8 @@ pub struct OpenClDevice {
     pub(super) maps_parts_independently: bool,
     /// Whether the driver is Intel's for GPUs, the only one that can lift its largest allocation.
     pub(super) is_intel_gpu: bool,
+    /// Whether `clSVMAlloc` may fail merely because another thread is in `clSVMFree`.
+    pub(super) svm_races_with_frees: bool,
     object: Arc<Object>,
 }
 
@@ -169,6 +172,7 @@ impl OpenClDevice {
                 != 0,
             maps_parts_independently: maps_parts_independently(&platform.name()?, is_cpu),
             is_intel_gpu: is_gpu && device.vendor_id()? == VENDOR_INTEL,
+            svm_races_with_frees: platform.name()? == PLATFORM_NVIDIA,
             object,
         })
     }
@@ -194,7 +198,7 @@ impl OpenClDevice {
 /// are listed.
 fn maps_parts_independently(platform: &str, is_cpu: bool) -> bool {
     match platform {
-        "NVIDIA CUDA" => true,
+        PLATFORM_NVIDIA => true,
         "Portable Computing Language" | "Intel(R) OpenCL" => is_cpu,
         _ => false,
     }

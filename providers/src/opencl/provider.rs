@@ -15,6 +15,9 @@ use crate::{
 };
 
 const ALLOW_UNRESTRICTED_SIZE_INTEL: u64 = 1 << 23;
+/// While other threads free without pause, NVIDIA's driver refuses one call in three. So this many in a row
+/// happen once in billions. A lock would not keep out the runtime's own frees.
+const SVM_ATTEMPTS_IN_A_RACE: u32 = 20;
 
 /// One kind of OpenCL memory on one device.
 pub struct OpenClProvider {
@@ -77,9 +80,14 @@ impl OpenClProvider {
         if self.memory == OpenClMemory::SvmFine {
             flags |= cl::CL_MEM_SVM_FINE_GRAIN_BUFFER;
         }
+        let attempts = match self.context.device().svm_races_with_frees {
+            true => SVM_ATTEMPTS_IN_A_RACE,
+            false => 1,
+        };
         // SAFETY: the context is retained, and the device offers this kind.
-        let pointer = unsafe { cl3::memory::svm_alloc(self.context.as_raw(), flags, size, align) };
-        let address = pointer.ok().and_then(|pointer| Address::from_ptr(pointer));
+        let attempt =
+            || unsafe { cl3::memory::svm_alloc(self.context.as_raw(), flags, size, align) };
+        let address = (0..attempts).find_map(|_| Address::from_ptr(attempt().ok()?));
         address.ok_or_else(|| self.svm_refusal(size as u64).with_native("clSVMAlloc", 0))
     }
 

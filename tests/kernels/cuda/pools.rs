@@ -5,7 +5,7 @@ use usmpool::{Address, ErrorKind, MemoryKind, PoolHandle};
 use super::rig::Cuda;
 use crate::gpu::{Gpu, KIB, MIB, Queue};
 use crate::pooled::{self, arena, free, on_each_pool};
-use crate::stress::{Load, patterns_survive};
+use crate::stress::{self, Load, patterns_survive};
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
@@ -49,6 +49,16 @@ fn patterns_survive_threads_trims_and_limits() {
                 size_bits,
             },
         );
+    }
+}
+
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn frees_of_other_threads_refuse_nothing() {
+    let mut gpu = Cuda::open();
+    for kind in [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared] {
+        gpu.kind = kind;
+        stress::frees_of_other_threads_refuse_nothing(&gpu);
     }
 }
 

@@ -9,7 +9,7 @@ use usmpool::PoolHandle;
 use super::rig::{KernelQueue, OpenCl};
 use crate::gpu::{Gpu, MIB};
 use crate::pooled;
-use crate::stress::{Load, patterns_survive};
+use crate::stress::{self, Load, patterns_survive};
 
 #[test]
 #[ignore = "needs a driver"]
@@ -69,4 +69,10 @@ fn patterns_survive_threads_trims_and_limits() {
         size_bits: 20,
     };
     OpenCl::on_each_memory(|gpu| patterns_survive(gpu, &load));
+}
+
+#[test]
+#[ignore = "needs a driver"]
+fn frees_of_other_threads_refuse_nothing() {
+    OpenCl::on_each_memory(|gpu| stress::frees_of_other_threads_refuse_nothing(gpu));
 }
