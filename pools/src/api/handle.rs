@@ -100,8 +100,8 @@ impl PoolHandle {
         self.core().reserve(bytes)
     }
 
-    /// Whether a request for `size` bytes would succeed now without overflow, if need be by releasing idle memory. It
-    /// allocates and releases nothing.
+    /// Whether a request for `size` bytes would succeed now without overflow, if need be by waiting for the device
+    /// and releasing idle memory. It allocates, releases and waits for nothing.
     pub fn fits(&self, size: u64) -> bool {
         self.core().fits(size)
     }

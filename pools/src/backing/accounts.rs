@@ -46,6 +46,12 @@ impl Backing {
         self.lanes.totals.limit.room(0)
     }
 
+    /// The room once `released` bytes have gone. A limit that was lowered may be below what is held.
+    pub(crate) fn room_without(&self, released: u64) -> u64 {
+        let kept = self.held().saturating_sub(released);
+        (self.limit()).map_or(u64::MAX, |limit| limit.saturating_sub(kept))
+    }
+
     /// Runs `take` with `bytes` set aside under the limit, and counts them as held if it succeeds. If only
     /// other threads' requests are in the way, it first waits to see whether they do.
     pub(crate) fn charge<T>(&self, bytes: u64, take: impl FnOnce() -> Result<T>) -> Result<T> {

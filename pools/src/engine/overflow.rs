@@ -99,10 +99,7 @@ impl PoolCore {
     pub(super) fn could_reclaim(&self, size: u64) -> bool {
         let provider = self.backing.provider();
         let size = size.max(provider.info().page_size);
-        size <= self
-            .backing
-            .room()
-            .saturating_add(self.streams.idle_bytes())
+        size <= self.backing.room_without(self.streams.idle_bytes())
             && size <= provider.room_after_reclaim()
     }
 

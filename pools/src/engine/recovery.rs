@@ -11,6 +11,7 @@ use usmpool_providers::{
 
 use super::PoolCore;
 use crate::base::HostUse;
+use crate::stream::HostWait;
 
 /// How tightly an attempt places the block.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -146,24 +147,30 @@ impl PoolCore {
         error.with_shortage(shortage)
     }
 
-    /// Whether a request would succeed now without overflow, if need be by releasing idle memory.
+    /// Whether a request would succeed now without overflow, if need be by waiting and by releasing idle memory.
     pub fn fits(&self, size: u64) -> bool {
         let provider = self.backing.provider();
         if provider.check(size, 0).is_err() || self.is_suspended() {
             return false;
         }
-        let mut needed = provider.footprint(size);
+        let (mut needed, mut becomes_idle) = (provider.footprint(size), 0);
         if let Some(heap) = &self.heap {
             needed = provider.footprint(heap.request(size, 0).size);
             if needed <= self.backing.room().min(provider.room()) {
                 return true;
             }
-            // Only with the thread caches drained does it show which regions are idle. This releases nothing.
+            // Only with finished frees collected and the thread caches drained does it show what is idle.
+            // Neither releases anything.
+            self.streams.poll(HostWait::Avoided);
             let _ = self.pool.trim(u64::MAX);
-            needed = heap.least_growth(size);
+            let outlook = self.streams.outlook(heap, size);
+            (needed, becomes_idle) = (outlook.growth, outlook.becomes_idle);
         }
-        let own_room = (self.backing.room()).saturating_add(self.streams.idle_bytes());
-        needed <= own_room && needed <= provider.room_after_reclaim() || self.pool.can_serve(size)
+        let idle = self.streams.idle_bytes_with(becomes_idle);
+        // The provider counts only what is idle now.
+        let uncounted = idle.saturating_sub(self.streams.idle_bytes());
+        let room = self.backing.room_without(idle);
+        needed <= room.min(provider.room_after_reclaim_with(uncounted)) || self.pool.can_serve(size)
     }
 }
 

@@ -196,9 +196,14 @@ impl ExtentTable {
             .take_while(|it| it.state == BlockState::FREE)
     }
 
+    /// The extent before `id`, if it is free.
+    pub fn free_before(&self, id: Id) -> Option<&Extent> {
+        Some(self.extent(self.extent(id).before)).filter(|it| it.state == BlockState::FREE)
+    }
+
     /// Whether the extent before `id` is free too.
     pub fn continues_run(&self, id: Id) -> bool {
-        self.extent(self.extent(id).before).state == BlockState::FREE
+        self.free_before(id).is_some()
     }
 
     /// Cuts an extent after `size` bytes, and returns the rest, which is in no bin.

@@ -14,7 +14,7 @@ use usmpool_providers::{Address, Error, Result};
 use crate::base::{BucketStats, Range, Sweep, not_a_block};
 use crate::sync::ForkGuards;
 pub use arena::ArenaParams;
-pub(crate) use arena::{Arena, ArenaHeap, PARAMS as ARENA_PARAMS, Piece, Pieces, Request};
+pub(crate) use arena::{Arena, ArenaHeap, Outlook, PARAMS as ARENA_PARAMS, Piece, Pieces, Request};
 pub(crate) use custom::Custom;
 pub(crate) use disjoint::{Disjoint, PARAMS as DISJOINT_PARAMS};
 pub use disjoint::{DisjointParams, SharedLimit};

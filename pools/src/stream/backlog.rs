@@ -11,6 +11,7 @@ use super::state::StreamState;
 use super::{StreamOrder, StreamRequest};
 use crate::base::StreamId;
 use crate::base::flags::ORDERED;
+use crate::pool::{ArenaHeap, Outlook};
 
 /// Stands for the default of `max_pending`.
 pub(super) const AUTOMATIC: u64 = u64::MAX;
@@ -156,12 +157,23 @@ impl StreamOrder {
         }
     }
 
-    /// About how many bytes a trim could return once pending work had finished.
+    /// What a large block of `size` would get from the heap after a wait for all that is pending.
+    pub fn outlook(&self, heap: &ArenaHeap, size: u64) -> Outlook {
+        let (may_wait, state) = (!self.backing.is_capturing(), self.state.visit());
+        heap.outlook(size, |id| may_wait && !state.is_captured_memory(id))
+    }
+
     pub fn idle_bytes(&self) -> u64 {
+        self.idle_bytes_with(0)
+    }
+
+    /// About how many bytes a trim could return, with `more` that the caller knows of. Parked blocks count as
+    /// finished where they are whole allocations.
+    pub fn idle_bytes_with(&self, more: u64) -> u64 {
         if self.backing.is_capturing() {
             return 0;
         }
-        let (mut idle, state) = (self.pool.idle_bytes(), self.state.visit());
+        let (mut idle, state) = (self.pool.idle_bytes() + more, self.state.visit());
         if self.heap.is_none() {
             let cached: u64 = state.timelines.iter().map(|it| it.cache.bytes).sum();
             idle += cached + state.deferred.bytes() + state.withheld.cache.bytes;

@@ -26,7 +26,13 @@ impl ProviderHandle {
     /// The same as [`room`](Self::room), once every pool had released its idle memory.
     #[doc(hidden)]
     pub fn room_after_reclaim(&self) -> u64 {
-        self.0.room_after_reclaim()
+        self.0.room_after_reclaim(0)
+    }
+
+    /// The same, with more bytes released that no pool reports as idle yet.
+    #[doc(hidden)]
+    pub fn room_after_reclaim_with(&self, also_idle: u64) -> u64 {
+        self.0.room_after_reclaim(also_idle)
     }
 
     /// Whether a request for `size` bytes would succeed now, if idle memory were released for it.
@@ -122,15 +128,15 @@ impl Shared {
     }
 
     pub(super) fn fits(&self, size: u64) -> bool {
-        (1..=self.largest_request()).contains(&size) && size <= self.room_after_reclaim()
+        (1..=self.largest_request()).contains(&size) && size <= self.room_after_reclaim(0)
     }
 
-    fn room_after_reclaim(&self) -> u64 {
+    fn room_after_reclaim(&self, also_idle: u64) -> u64 {
         let recoverable = |provider: &Self| {
             let idle = provider.idle_in_pools().unwrap_or(0);
             idle.saturating_add(provider.collect_deferred(false))
         };
-        let own = recoverable(self);
+        let own = recoverable(self).saturating_add(also_idle);
         let all = self.total_on_device(own, |other| self.gain_from(other, recoverable(other)));
         let kept = self.outstanding().saturating_sub(own);
         let limit = self.accounts.limit.get();

@@ -16,6 +16,8 @@ on!(every_pool:
     a_request_above_the_whole_limit_is_not_out_of_memory,
     each_rescue_by_the_hook_is_counted,
     fits_agrees_with_the_request_that_follows,
+    fits_counts_what_a_stream_has_freed_and_does_not_wait_for_it,
+    fits_knows_a_limit_that_is_below_what_is_held,
     held_counts_whole_pages,
     pending_falls_as_soon_as_the_work_has_finished,
     a_limit_waits_for_a_request_in_flight,
@@ -80,6 +82,31 @@ fn fits_agrees_with_the_request_that_follows(variant: Variant) {
             (0..frees.min(live.len())).for_each(|_| drop(random.take(&mut live)));
         }
     }
+}
+
+fn fits_counts_what_a_stream_has_freed_and_does_not_wait_for_it(variant: Variant) {
+    for of_provider in [false, true] {
+        let bench = variant.on(8 * GIB);
+        let pool = bench.pool();
+        match of_provider {
+            true => bench.provider.set_limit(Some(512 * MIB)),
+            false => pool.set_limit(Some(512 * MIB)),
+        }
+        let _live = pool.allocate(100 * MIB).unwrap();
+        let pending = Queue::new(&bench, &pool).leave_pending(3, 120 * MIB);
+        assert!(pool.fits(400 * MIB) && !pool.fits(420 * MIB));
+        assert!(bench.device.is_busy(pending[0], MIB));
+        assert!(pool.allocate(420 * MIB).is_err() && pool.allocate(400 * MIB).is_ok());
+    }
+}
+
+fn fits_knows_a_limit_that_is_below_what_is_held(variant: Variant) {
+    let bench = variant.on(8 * GIB);
+    let pool = bench.pool();
+    let _live = pool.allocate(200 * MIB).unwrap();
+    Queue::new(&bench, &pool).leave_pending(1, 100 * MIB);
+    pool.set_limit(Some(220 * MIB));
+    assert!(pool.fits(10 * MIB) && !pool.fits(110 * MIB));
 }
 
 fn held_counts_whole_pages(variant: Variant) {

@@ -33,9 +33,8 @@ impl Model {
         assert!(
             stats.held == allocated || stats.held < allocated && provider.stats().failed_frees > 0
         );
-        let limit = self.limit.into_iter().chain(provider.limit()).min();
         assert!(
-            stats.held <= held_before.max(limit.unwrap_or(u64::MAX)),
+            stats.held <= held_before.max(self.tightest_limit()),
             "grew past the limit"
         );
 
@@ -123,6 +122,23 @@ impl Model {
             let byte = unsafe { address.offset(at).as_ptr::<u8>().read() };
             assert_eq!(byte, block.mark, "{address} was overwritten");
         }
+    }
+
+    /// `fits` foretells a plain request, within the bounds that docs/errors.md gives.
+    pub(super) fn check_fits(&mut self, size: u64) {
+        let stats = self.pool.stats();
+        let (fits, count) = (self.call(|pool| pool.fits(size)), self.live.len());
+        self.allocate(Request { size, align: 0 });
+        let is_plain = self.failures() == 0 && self.pool.overflow() == 0 && self.graphs.is_empty();
+        let may_overlook = stats.pending != 0 || self.pool.kind() != "arena" || self.has_aligned;
+        if is_plain && stats.held <= self.tightest_limit() && (fits || !may_overlook) {
+            assert_eq!(fits, self.live.len() > count, "fits({size})");
+        }
+    }
+
+    fn tightest_limit(&self) -> u64 {
+        let limits = self.limit.into_iter().chain(self.pool.provider().limit());
+        limits.min().unwrap_or(u64::MAX)
     }
 
     pub(super) fn check_nothing_pending(&self) {

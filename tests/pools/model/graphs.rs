@@ -98,9 +98,9 @@ impl Model {
         self.call(|_| self.graphs.kept.last().unwrap().capture.end());
         // An output has contents only once its graph has run, after the work on whatever an earlier graph freed.
         let is_busy = |&at: &Address| {
-            self.live
-                .get(&at)
-                .is_some_and(|it| device.is_busy(at, it.usable))
+            let size = self.live.get(&at).map_or(0, |it| it.usable);
+            let mut places = device.aliases(at, size).into_iter().chain([(at, size)]);
+            size != 0 && places.any(|(at, size)| device.is_busy(at, size))
         };
         if made.iter().flatten().any(is_busy) {
             device.finish();

@@ -48,6 +48,8 @@ pub struct Model {
     /// How many have taken steps. Each may have had a lane of its own.
     other_threads: u64,
     limit: Option<u64>,
+    /// Whether a block has had an alignment for which its allocation may be padded.
+    has_aligned: bool,
     failures_seen: u64,
     marks: u8,
     starvation: Cell<Starvation>,
@@ -75,6 +77,7 @@ impl Model {
             peak: (0, 0),
             other_threads: 0,
             limit: None,
+            has_aligned: false,
             failures_seen: 0,
             marks: 0,
             starvation: Cell::default(),
@@ -134,6 +137,7 @@ impl Model {
     fn step(&mut self, op: Op) {
         match op {
             Op::Allocate(request) => self.allocate(request),
+            Op::AllocateIfFits { size } => self.check_fits(size),
             Op::AllocateMany { count, size } => {
                 (0..count).for_each(|_| self.allocate(Request { size, align: 0 }));
             }
@@ -275,6 +279,7 @@ impl Model {
 
     /// Checks the result of an allocation, and makes its block live.
     fn admit(&mut self, request: Request, result: Result<Address>) -> Option<Address> {
+        self.has_aligned |= request.align > 512;
         let address = result
             .map_err(|error| self.check_refusal(request, &error))
             .ok()?;

@@ -46,6 +46,10 @@ pub struct Graph {
 #[derive(Clone, Copy, Debug)]
 pub enum Op {
     Allocate(Request),
+    /// Asks whether it fits first.
+    AllocateIfFits {
+        size: u64,
+    },
     AllocateMany {
         count: u8,
         size: u64,
@@ -183,6 +187,7 @@ impl Op {
             Self::StarveHost(Starvation { calls, famine })
         };
         match code % 64 {
+            0 if code == 64 => Self::AllocateIfFits { size },
             0..=7 => Self::Allocate(request),
             8 => Self::Overflow {
                 bytes: (u64::from(c) << size_bits) / 32,

@@ -229,14 +229,6 @@ impl ArenaHeap {
         }
     }
 
-    /// The least new memory that a block of `size` would need once all idle memory had been returned.
-    /// It looks at every free extent.
-    pub fn least_growth(&self, size: u64) -> u64 {
-        let request = self.request(size, 0);
-        let mapped = self.state.visit().fewest_new_chunk_bytes(request.size);
-        mapped.min(self.whole_pages(request.needed))
-    }
-
     /// How many more bytes the limits and the budget allow. It may ask the driver.
     pub(super) fn room(&self) -> u64 {
         match self.home() {

@@ -234,26 +234,6 @@ impl<'a> Planner<'a> {
 }
 
 impl HeapState {
-    /// The bytes of the fewest chunks that a block of `size` would need beside those that other blocks keep.
-    /// It is `u64::MAX` if there is no place in the range.
-    pub fn fewest_new_chunk_bytes(&self, size: u64) -> u64 {
-        let (table, chunks) = (&self.table, &self.table.chunks);
-        let needs = |id: Id| {
-            let (first, end) = (table.extent(id), table.run_from(id).last()?.end());
-            if !table.area_of(first).is_range || end - first.start < size {
-                return None;
-            }
-            let unshared = chunks.starting_in(first.start..end + 1);
-            let count = |start: u64| {
-                let slots = chunks.touched(start, size);
-                (slots.start.max(unshared.start)..slots.end.min(unshared.end - 1)).len() as u64
-            };
-            Some(count(first.start).min(count(end - size)) * chunks.size())
-        };
-        let runs = table.free_extents(0).filter(|&id| !table.continues_run(id));
-        runs.filter_map(needs).min().unwrap_or(u64::MAX)
-    }
-
     /// Makes the block at `start`, in the free extent `id`, and gives its stale slots their idle chunks back.
     /// The chunks that the caller will move to its other slots wait for `point`.
     pub fn carve_in_range(
