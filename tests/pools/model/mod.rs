@@ -100,7 +100,8 @@ impl Model {
                 self.other_threads += 1;
                 let theirs;
                 (theirs, ops) = ops.split_at(ops.len().min(steps.into()));
-                std::thread::scope(|scope| drop(scope.spawn(|| self.run_steps(theirs))));
+                // Only a join waits for the thread's destructors, which give up its bias slot.
+                std::thread::scope(|scope| scope.spawn(|| self.run_steps(theirs)).join()).unwrap();
                 continue;
             }
             let held = self.pool.counters().held;

@@ -19,7 +19,6 @@ pub(super) struct Use {
     pub is_inherited: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Streams {
     all: Vec<Arc<SimStream>>,
     handles: Vec<StreamHandle>,
@@ -39,7 +38,6 @@ impl Streams {
         Self {
             handles: all.iter().map(fed_stream).collect(),
             all,
-            ..Self::default()
         }
     }
 
@@ -126,7 +124,7 @@ impl Model {
             }
             Op::MaxPending { bytes } => {
                 let bytes = bytes.to_string();
-                self.pool.ctl().set("max_pending", &*bytes).unwrap();
+                self.pool.ctl().set("max_pending", &bytes).unwrap();
             }
             Op::Finish { stream } => self.streams.all[stream].finish(),
             Op::Retire { stream } => {
