@@ -84,7 +84,8 @@ impl Thread {
     }
 
     /// Lets this thread earn biases from now on, unless it is ending or the host has no memory. No lock may be
-    /// held: registering the slot's destructor takes the dynamic loader's lock, under which a library's constructor may allocate.
+    /// held: registering the slot's destructor takes the dynamic loader's lock, under which a library's
+    /// constructor may allocate.
     #[inline]
     pub fn take_bias_slot() {
         if THREAD.get().slot == NO_SLOT {

@@ -158,10 +158,10 @@ impl OpenClDevice {
         let is_gpu = device_type & cl::CL_DEVICE_TYPE_GPU != 0;
         let is_cpu = device_type & cl::CL_DEVICE_TYPE_CPU != 0;
         let uuid = has("cl_khr_device_uuid").then(|| device.uuid_khr().ok());
-        let platform = opencl3::platform::Platform::new(device.platform()?);
+        let platform = opencl3::platform::Platform::new(device.platform()?).name()?;
         Ok(Self {
             name: device.name()?,
-            driver: format!("{} {}", platform.name()?, device.driver_version()?),
+            driver: format!("{platform} {}", device.driver_version()?),
             is_gpu,
             integrated: is_cpu || device.host_unified_memory().unwrap_or(false),
             memory: device.global_mem_size()?,
@@ -170,9 +170,9 @@ impl OpenClDevice {
             key: DeviceKey(uuid.flatten().unwrap_or_else(|| key_of_root(device))),
             concurrent_shared_access: shared & cl::CL_UNIFIED_SHARED_MEMORY_CONCURRENT_ACCESS_INTEL
                 != 0,
-            maps_parts_independently: maps_parts_independently(&platform.name()?, is_cpu),
+            maps_parts_independently: maps_parts_independently(&platform, is_cpu),
             is_intel_gpu: is_gpu && device.vendor_id()? == VENDOR_INTEL,
-            svm_races_with_frees: platform.name()? == PLATFORM_NVIDIA,
+            svm_races_with_frees: platform == PLATFORM_NVIDIA,
             object,
         })
     }
