@@ -10,11 +10,7 @@ use crate::stress::{self, Load, patterns_survive};
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn kernels_write_through_neighbouring_blocks() {
-    let mut gpu = Cuda::open();
-    for kind in [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared] {
-        gpu.kind = kind;
-        pooled::kernels_write_through_neighbouring_blocks(&gpu);
-    }
+    Cuda::on_each_memory(pooled::kernels_write_through_neighbouring_blocks);
 }
 
 #[test]
@@ -55,11 +51,7 @@ fn patterns_survive_threads_trims_and_limits() {
 #[test]
 #[ignore = "needs an NVIDIA GPU"]
 fn frees_of_other_threads_refuse_nothing() {
-    let mut gpu = Cuda::open();
-    for kind in [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared] {
-        gpu.kind = kind;
-        stress::frees_of_other_threads_refuse_nothing(&gpu);
-    }
+    Cuda::on_each_memory(stress::frees_of_other_threads_refuse_nothing);
 }
 
 /// Allocates and fills blocks of `size` until the pool refuses.

@@ -3,10 +3,8 @@
 use usmpool::cuda::{CudaContext, CudaProvider, CudaStream, devices};
 use usmpool::{ErrorKind, FreePolicy, MemoryKind, Provider, ProviderHandle};
 
-use super::rig::{Cuda, CudaQueue, Raw, created, cu, inside};
+use super::rig::{Cuda, CudaQueue, KINDS, Raw, created, cu, inside};
 use crate::gpu::{Gpu, KIB, MIB, Queue, check_deferred_free};
-
-const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
 
 #[test]
 #[ignore = "needs an NVIDIA GPU"]

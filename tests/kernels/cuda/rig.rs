@@ -94,12 +94,23 @@ pub struct Cuda {
     _turn: MutexGuard<'static, ()>,
 }
 
+pub const KINDS: [MemoryKind; 3] = [MemoryKind::Device, MemoryKind::Host, MemoryKind::Shared];
+
 impl Cuda {
     pub fn open() -> Self {
         Self {
             _turn: take_turn(),
             context: LOADED.context.clone(),
             kind: MemoryKind::Device,
+        }
+    }
+
+    /// Runs `test` on each kind of memory.
+    pub fn on_each_memory(test: impl Fn(&dyn Gpu)) {
+        let mut gpu = Self::open();
+        for kind in KINDS {
+            gpu.kind = kind;
+            test(&gpu);
         }
     }
 
