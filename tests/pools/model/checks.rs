@@ -148,10 +148,12 @@ impl Model {
 
     /// A bad free changes nothing.
     pub(super) fn check_refused(&self, pool: &PoolHandle, address: Address) {
-        // The call may add a lane, which makes the peaks less exact.
         let counters = || {
             let mut stats = pool.counters();
-            (stats.in_use_peak, stats.cached_peak) = (0, 0);
+            // Another thread's call may add a lane, which makes the peaks less exact.
+            if self.other_threads != 0 {
+                (stats.in_use_peak, stats.cached_peak) = (0, 0);
+            }
             stats
         };
         let before = counters();
